@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# The torch to install first, such as TORCH=torch==2.13.0. By default pip takes the newest.
+TORCH ?= torch
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/core.stamp
+	$(BIN)/torchrun grpo.py
+
+test: .venv/test.stamp
+	$(BIN)/pytest
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/core.stamp: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/test.stamp: .venv/core.stamp
+	$(BIN)/pip install --quiet -e ".[test]"
+	touch $@

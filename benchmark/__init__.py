@@ -1,0 +1,1 @@
+"""Speed, memory and learning benchmarks. Run them from the repository root with `python -m`."""

@@ -1,0 +1,114 @@
+"""Run one trainer in a fresh process and reduce its metrics to speed and memory figures."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmark" / "results"
+
+
+def flags(**values: object) -> list[str]:
+    """Keyword arguments as a command line."""
+    words = []
+    for name, value in values.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def train(command: list[str]) -> dict[str, Any]:
+    """Run `python COMMAND` to its end. Returns its metrics, its last words, its wall time and its peak RSS."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        start = time.perf_counter()
+        full = [sys.executable, *command, "--output-dir", f"{folder}/run"]
+        process = subprocess.Popen(full, cwd=ROOT, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - start
+        log.seek(0)
+        output = log.read()[-3000:]
+        if status:
+            raise RuntimeError(f"{' '.join(full)} failed:\n{output}")
+        rows = [json.loads(line) for line in Path(folder, "run", "metrics.jsonl").read_text().splitlines()]
+    return {"rows": rows, "output": output, "wall": wall, "rss_gib": usage.ru_maxrss / 2**20}
+
+
+def speed(command: list[str]) -> dict[str, float]:
+    run = train(command)
+    steps = [row for row in run["rows"] if row["step"] > 0]
+
+    def total(key: str) -> float:
+        return sum(row.get(key, 0) for row in steps)
+
+    on_gpu = "gpu" in machine()
+    figures = {
+        "tokens_per_second": total("completion_tokens") / total("time/step"),
+        "completion_tokens": total("completion_tokens"),
+        "step_seconds": total("time/step") / len(steps),
+        "last_step_seconds": steps[-1]["time/step"],
+        "sample_seconds": total("time/sample") / len(steps),
+        "constant_groups": total("constant_groups") / len(steps),
+        "peak_gib": max(row["memory/peak_gib"] for row in steps) if on_gpu else run["rss_gib"],
+        "wall_seconds": run["wall"],
+    }
+    return {name: round(value, 3) for name, value in figures.items()}
+
+
+def machine() -> dict[str, Any]:
+    import torch
+
+    info = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    names = [line.partition(":")[2].strip() for line in info if line.startswith("model name")]
+    facts = {
+        "cpu": names[0] if names else platform.processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+    }
+    gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return facts | gpu | {name: version(name) for name in ("torch", "transformers")}
+
+
+class Results:
+    """A JSON file of named runs. A run that is already in it is not made again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = json.loads(path.read_text()) if path.exists() else {"machine": machine(), "runs": {}}
+
+    def get(self, name: str, make: Callable[[], Any]) -> Any:
+        runs = self.data["runs"]
+        if name not in runs:
+            if self.data["machine"] != machine():
+                raise SystemExit(f"{self.path} is from another machine or other versions. Pass a new --results folder.")
+            print("running", name, flush=True)
+            runs[name] = make()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(run)}" for key, run in runs.items())
+            self.path.write_text(f'{{"machine": {json.dumps(self.data["machine"])},\n"runs": {{\n{lines}\n}}}}\n')
+        return runs[name]
+
+
+def publish(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -> None:
+    """Print a Markdown table. For the project's own results, also put it between its markers in the docs."""
+    lines = [header, ["---"] * len(header), *rows]
+    table = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+    print(f"\n{name}\n\n{table}")
+    if folder.resolve() != RESULTS.resolve():
+        (folder / f"{name}.md").write_text(table)
+        return
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        before, marker, rest = page.read_text().partition(f"<!-- table: {name} -->\n")
+        if marker:
+            page.write_text(before + marker + table + rest[rest.index("<!-- end -->") :])

@@ -1,0 +1,1 @@
+"""The mechanics under the four scripts: speed, memory and file formats, and no algorithm."""

@@ -1,0 +1,107 @@
+"""Attention over a packed row, inside stock transformers models.
+
+A packed row is a prefix tree in depth-first order: a prefix that several sequences share is there once, and
+each token is followed by all that continues it, up to `ends[token]`. So token q attends to token k exactly
+when `k <= q < ends[k]`.
+"""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from transformers import AttentionInterface, PreTrainedModel
+
+QUERY_BLOCK = 128
+
+
+class Layout(Protocol):
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        """From [rows, heads, tokens, D] to [rows, tokens, heads, D]. Keys and values may have fewer heads."""
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or options.get("s_aux") is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
+    return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, softcap), None
+
+
+def install(model: PreTrainedModel) -> None:
+    """Make the model hand its attention to the `layout=` argument of its forward pass."""
+    AttentionInterface.register("plainrl", _attention)
+    model.set_attn_implementation("plainrl")
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(scores / cap) if cap else scores
+
+
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+class PackedLayout:
+    def __init__(self, ends: Tensor, device: torch.device, block_sparse: bool = False) -> None:
+        self.ends = ends  # on the CPU, so that planning the blocks does not wait for the device
+        self.device = device
+        self.block_sparse = block_sparse
+
+    @torch.compiler.disable
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave these two in float32
+        return (self._sparse if self.block_sparse else self._blockwise)(q, k, v, scale, cap)
+
+    @cached_property
+    def _blocks(self) -> tuple[Tensor, list[Tensor]]:
+        """For each block of queries, the keys that any of them sees, and a mask over just those."""
+        tokens = torch.arange(len(self.ends))
+        keys, masks = [], []
+        for queries in tokens.split(QUERY_BLOCK):
+            seen = tokens[(tokens <= queries[-1]) & (self.ends > queries[0])]
+            keys.append(seen)
+            masks.append(((seen <= queries[:, None]) & (queries[:, None] < self.ends[seen])).to(self.device))
+        return torch.cat(keys).to(self.device), masks
+
+    def _blockwise(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        seen, masks = self._blocks
+        sizes = [mask.shape[1] for mask in masks]
+        keys, values = (x.index_select(2, seen).split(sizes, dim=2) for x in (k, v))
+        outputs = []
+        for query, key, value, mask in zip(q.split(QUERY_BLOCK, dim=2), keys, values, masks, strict=True):
+            if cap:  # the fused kernel cannot cap its scores
+                key, value = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (key, value))
+                scores = soft_cap((query @ key.mT).float() * scale, cap).masked_fill(~mask, -torch.inf)
+                output = scores.softmax(-1).to(value.dtype) @ value
+            else:
+                output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    @cached_property
+    def _block_mask(self) -> BlockMask:
+        length = len(self.ends)
+        # The kernel asks about whole blocks, so the table has to reach the end of the last one.
+        ends = F.pad(self.ends, (0, -length % QUERY_BLOCK)).to(self.device)
+        return create_block_mask(lambda b, h, q, k: (k <= q) & (q < ends[k]), None, None, length, length, self.device)
+
+    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        """One fused kernel that skips the blocks in which no query sees a key."""
+        kernel = _compiled_flex() if q.is_cuda else flex_attention
+        capped = (lambda score, b, h, q, k: soft_cap(score, cap)) if cap else None
+        output: Any = kernel(q, k, v, score_mod=capped, block_mask=self._block_mask, scale=scale, enable_gqa=True)
+        return output.transpose(1, 2)

@@ -1,0 +1,28 @@
+"""Terminal output. Text from users and models is shown, never obeyed."""
+
+import re
+import sys
+
+from tqdm import tqdm
+
+from common import ranks
+
+# Control characters, which can drive a terminal, direction overrides, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def code_block(text: str) -> str:
+    """Markdown that shows the text as it is. Unlike a fence, an indent cannot be closed from inside."""
+    return "\n".join("    " + line for line in printable(text).split("\n"))
+
+
+def say(text: str) -> None:
+    """Print once for all ranks, above the progress bar."""
+    if ranks.rank() == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()

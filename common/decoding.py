@@ -1,0 +1,193 @@
+"""Decoding on the fast path: one copy of each prompt's keys and values, and no work for finished rows.
+
+Shapes: P distinct prompts of up to L tokens, G slots a prompt, R rows, T new tokens, H key heads of size D.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from common.attention import PackedLayout, soft_cap
+from common.episodes import Episode, Prompt
+from common.models import LogitTransform
+from common.packing import merge
+from common.planning import plan
+
+# A CUDA graph has fixed shapes, so `static` decoding rounds rows up to a power of two and lengths to this.
+LENGTH_BUCKET = 128
+
+
+class Cache:
+    """The keys and values of every layer, and attention over them for one new token a row."""
+
+    def __init__(self, prompt_lengths: Tensor, slots: int, rows: int, new_tokens: int) -> None:
+        positions = torch.arange(max(int(prompt_lengths.max()), 2), device=prompt_lengths.device)
+        self.prompt_bias = torch.where(positions < prompt_lengths[:, None], 0, -torch.inf)[:, None, None]  # [P,1,1,L]
+        self.slots = prompt_lengths.new_empty(len(prompt_lengths), slots)  # [P, G], only for its shape
+        self.rows, self.new_tokens = rows, new_tokens
+        self.prompts: dict[int, list[Tensor]] = {}  # layer: keys and values [P, H, L, D]
+        self.completions: dict[int, list[Tensor]] = {}  # layer: keys and values [R, H, T, D]
+
+    def store_prompts(self, layer: int, which: Tensor, paths: Tensor, k: Tensor, v: Tensor) -> None:
+        pair = (k[0].float(), v[0])  # scores in bfloat16 are too coarse for models with large keys
+        if layer not in self.prompts:
+            count, length = len(self.prompt_bias), self.prompt_bias.shape[-1]
+            self.prompts[layer] = [x.new_zeros(count, len(x), length, x.shape[2]) for x in pair]
+            self.completions[layer] = [x.new_zeros(self.rows, len(x), self.new_tokens, x.shape[2]) for x in pair]
+        for stored, x in zip(self.prompts[layer], pair, strict=True):
+            stored[which, :, : paths.shape[1]] = x[:, paths].transpose(0, 1)
+
+
+class _Prefill(PackedLayout):
+    """Ordinary packed attention that also files the prompts' keys and values."""
+
+    def __init__(self, ends: Tensor, cache: Cache, which: Tensor, paths: Tensor, block_sparse: bool) -> None:
+        super().__init__(ends, paths.device, block_sparse)
+        self.cache, self.which, self.paths = cache, which, paths
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        self.cache.store_prompts(module.layer_idx, self.which, self.paths, k, v)
+        return super().attend(module, q, k, v, scale, cap)
+
+
+class _Step:
+    """Attention for one token a row: a softmax over the row's prompt and its own completion together."""
+
+    def __init__(self, cache: Cache, slots: Tensor, cursor: Tensor, window: Tensor) -> None:
+        self.cache, self.cursor = cache, cursor
+        self.prompt, self.slot = slots // cache.slots.shape[1], slots % cache.slots.shape[1]  # [R]
+        self.rows = torch.arange(len(slots), device=slots.device)
+        self.bias = torch.cat(
+            [cache.prompt_bias[self.prompt], (window <= cursor).log().expand(len(slots), 1, 1, -1)], 3
+        )
+
+    def _by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each row of x by its prompt's matrix, in one product a prompt."""
+        table = x.new_zeros(matrices.shape[0], x.shape[1], self.cache.slots.shape[1], *x.shape[2:])
+        table[self.prompt, :, self.slot] = x
+        return (table.flatten(2, 3) @ matrices).unflatten(2, (-1, x.shape[2]))[self.prompt, :, self.slot]
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        prompt_keys, prompt_values = self.cache.prompts[module.layer_idx]
+        keys, values = self.cache.completions[module.layer_idx]
+        keys[self.rows, :, self.cursor] = k[:, :, 0].float()
+        values[self.rows, :, self.cursor] = v[:, :, 0]
+        rows, split = q.shape[0], prompt_keys.shape[2]
+        length = self.bias.shape[3] - split
+        q = q.reshape(rows, k.shape[1], -1, q.shape[3]).float() * scale  # [R, H, queries for a key head, D]
+        scores = torch.cat([self._by_prompt(q, prompt_keys.mT), q @ keys[:rows, :, :length].mT], dim=3)
+        weights = (soft_cap(scores, cap) + self.bias).softmax(3).to(v.dtype)
+        output = self._by_prompt(weights[..., :split], prompt_values) + weights[..., split:] @ values[:rows, :, :length]
+        return output.reshape(rows, 1, -1, v.shape[3])
+
+
+def decode_step(
+    model: Any, transform: LogitTransform, cache: Cache, state: Tensor, cursor: Tensor, window: Tensor
+) -> Tensor:
+    """Logits [R, V] after one more token. `state` [R, 3] holds each row's token, prompt length and slot."""
+    tokens, offsets, slots = state.unbind(1)
+    layout = _Step(cache, slots, cursor, window)
+    positions = (offsets + cursor)[:, None]
+    output = model.base_model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, layout=layout)
+    return transform(model.get_output_embeddings()(output.last_hidden_state[:, 0]))
+
+
+@cache
+def compiled_step() -> Callable[..., Tensor]:
+    return torch.compile(decode_step, dynamic=True)
+
+
+class SharedDecoder:
+    """Continues episodes. `live` numbers the ones still going, in the order of the rows of `logits`."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        episodes: Sequence[Episode],
+        new_tokens: int,
+        budget: int,
+        block_sparse: bool = False,
+        static: bool = False,
+    ) -> None:
+        self.model, self.transform, self.static = model, LogitTransform.of(model), static
+        self.live = list(range(len(episodes)))
+        self.steps = 0
+        device = model.device
+        contexts = [tuple(episode.sequence) for episode in episodes]
+        counts = Counter(contexts)
+        number = {context: i for i, context in enumerate(counts)}
+        lengths, slots = [len(context) for context in counts], max(counts.values())
+        if static:  # spare room, because the compiler specialises on sizes of 1 and on slices that take all
+            lengths, slots = [*lengths, 1], max(slots, 2)
+            new_tokens += -new_tokens % LENGTH_BUCKET + 1
+        taken: Counter[tuple[int, ...]] = Counter()
+        state = []
+        for context in contexts:
+            state.append([0, len(context), number[context] * slots + taken[context]])
+            taken[context] += 1
+        state += [[0, 1, len(counts) * slots]] * (self._rounded(len(state)) - len(state) + static)
+        self.state = torch.tensor(state, device=device)
+        self.cursor = torch.zeros(1, dtype=torch.long, device=device)
+        self.window = torch.arange(new_tokens, device=device)
+        self.cache = Cache(torch.tensor(lengths, device=device), slots, len(state), new_tokens)
+        self.graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.logits = self._prefill(list(counts), budget, block_sparse)[[number[context] for context in contexts]]
+
+    def _rounded(self, rows: int) -> int:
+        return max(2, 1 << (rows - 1).bit_length()) if self.static else rows
+
+    def _prefill(self, contexts: list[tuple[int, ...]], budget: int, block_sparse: bool) -> Tensor:
+        device, last = self.model.device, {}
+        for part in plan([Episode(Prompt(c), ids=[0], chosen=[True]) for c in contexts], budget, 1, packed=True):
+            tree = merge([list(contexts[i]) for i in part])
+            paths = nn.utils.rnn.pad_sequence(tree.paths, batch_first=True).to(device)
+            layout = _Prefill(tree.ends, self.cache, torch.tensor(part, device=device), paths, block_sparse)
+            ids, positions = tree.ids[None].to(device), tree.positions[None].to(device)
+            output = self.model.base_model(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
+            last.update(zip(part, output.last_hidden_state[0, [int(path[-1]) for path in tree.paths]], strict=True))
+        hidden = torch.stack([last[i] for i in range(len(contexts))])
+        return self.transform(self.model.get_output_embeddings()(hidden))
+
+    def _drop(self, finished: Sequence[bool]) -> None:
+        """Move the last live rows into the places of finished ones, so that live rows stay a plain slice."""
+        count = finished.count(False)
+        holes = [row for row in range(count) if finished[row]]
+        movers = [row for row in range(count, len(finished)) if not finished[row]]
+        for hole, mover in zip(holes, movers, strict=True):
+            self.live[hole] = self.live[mover]
+        del self.live[count:]
+        if holes:
+            to, source = torch.tensor([holes, movers], device=self.state.device)
+            # Swapped rather than copied: a finished row may still run, and must not take a live row's slot.
+            self.state[to], self.state[source] = self.state[source], self.state[to]
+            for pair in self.cache.completions.values():
+                for stored in pair:
+                    stored[to, :, : self.steps] = stored[source, :, : self.steps]
+
+    def advance(self, tokens: Tensor, finished: Sequence[bool]) -> None:
+        """Feed each row its token, drop the finished rows, and compute the next logits."""
+        self.state[: len(tokens), 0] = tokens
+        self._drop(finished)
+        self.cursor.fill_(self.steps)
+        self.steps += 1
+        rows = self._rounded(len(self.live))
+        length = self.steps + (-self.steps % LENGTH_BUCKET if self.static else 0)
+        inputs = (self.model, self.transform, self.cache, self.state[:rows], self.cursor, self.window[:length])
+        if not self.static:
+            self.logits = decode_step(*inputs)[: len(self.live)]
+        elif not self.state.is_cuda:
+            self.logits = compiled_step()(*inputs)[: len(self.live)]
+        else:
+            if (rows, length) not in self.graphs:
+                compiled_step()(*inputs)  # compiles and warms up; running a step twice does no harm
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                    self.graphs = {(rows, length): (graph, compiled_step()(*inputs))}  # old shapes never return
+            graph, logits = self.graphs[rows, length]
+            graph.replay()
+            self.logits = logits[: len(self.live)]

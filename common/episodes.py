@@ -1,0 +1,75 @@
+"""The records that flow from the data, through sampling and scoring, to training."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Message = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Prompt:
+    ids: Sequence[int]
+    content: str | list[Message] = ""  # as the row gave it: text or messages
+    columns: dict[str, Any] = field(default_factory=dict)  # the whole row
+    gold: str = ""  # the final answer, if the row has one
+    images: Sequence[str | bytes] = ()  # paths, or the contents of image files
+
+
+@dataclass(slots=True)
+class Episode:
+    """A prompt and what followed it, with no padding."""
+
+    prompt: Prompt
+    seed: tuple[int, ...] = ()  # decides this episode's random numbers, wherever it is sampled
+    ids: list[int] = field(default_factory=list)  # every token after the prompt
+    chosen: list[bool] = field(default_factory=list)  # for each of `ids`: the policy's, or the environment's
+    sampler_logps: list[float] = field(default_factory=list)  # for each chosen token
+    turn_start: int = 0  # where in `ids` the policy's latest turn begins
+    turns: list[Message] = field(default_factory=list)  # `ids` as text, for rewards and logs
+    finished: bool = False  # ended by a stop token or string, not by a limit
+    reward: float = math.nan  # the weighted total; NaN if unscored
+    token_rewards: list[float] = field(default_factory=list)  # the same total, spread over the chosen tokens
+    scores: dict[str, float] = field(default_factory=dict)  # each reward function's own figure
+    notes: dict[str, Any] = field(default_factory=dict)  # what reward functions gave to `log_extra`
+
+    @property
+    def length(self) -> int:
+        """How many tokens the policy chose."""
+        return sum(self.chosen)
+
+    @property
+    def sequence(self) -> list[int]:
+        return [*self.prompt.ids, *self.ids]
+
+    @property
+    def chosen_ids(self) -> list[int]:
+        return [token for token, chosen in zip(self.ids, self.chosen, strict=True) if chosen]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(str(turn.get("content") or "") for turn in self.turns)
+
+    @property
+    def completion(self) -> str | list[Message]:
+        """Text for a text prompt and messages for messages, as reward functions expect."""
+        return self.text if isinstance(self.prompt.content, str) else self.turns
+
+    def append(self, token: int, logp: float) -> None:
+        self.ids.append(token)
+        self.chosen.append(True)
+        self.sampler_logps.append(logp)
+
+    def extend(self, ids: Sequence[int], chosen: bool) -> None:
+        """Add tokens that were not sampled here: the environment's, or a stored reply."""
+        self.ids += ids
+        self.chosen += [chosen] * len(ids)
+
+
+def token_owners(episodes: Sequence[Episode]) -> Tensor:
+    """[N] for each chosen token, in the order of every flat tensor, the number of its episode."""
+    return torch.repeat_interleave(torch.tensor([episode.length for episode in episodes]))

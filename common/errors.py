@@ -1,0 +1,33 @@
+"""Errors that the user can mend. They are shown as one message, without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the mend."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the `{extra}` extra ({error}). Install it with: pip install {extra}"
+        ) from None
+
+
+def brief(value: object, limit: int = 200) -> str:
+    """A value, or the first line of an exception, short enough to quote in a message."""
+    text = str(value).strip().split("\n")[0] if isinstance(value, BaseException) else repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+class UserCodeError(UserError):
+    """The user's own function raised. Its traceback, the `__cause__` of this error, is shown as well."""

@@ -1,0 +1,53 @@
+"""Write to disk so that a crash leaves either the old state or the new."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch.distributed.checkpoint.api import CheckpointException
+
+from common.errors import UserError, brief
+
+
+@contextmanager
+def writing(what: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, CheckpointException) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        mend = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
+        raise UserError(f"Cannot write {what}: {brief(cause.__context__ or cause)}. {mend}") from None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove(path: Path) -> None:
+    """Delete a folder, first taking away the name under which it could pass for whole."""
+    if path.exists():
+        doomed = path.with_name(f".{path.name}.removed.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def publish(path: Path) -> None:
+    """Put the finished draft of a file or folder in its place."""
+    draft = draft_of(path)
+    for written in (*draft.rglob("*"), draft):
+        sync(written)
+    if path.is_dir():
+        remove(path)
+    draft.replace(path)
+    sync(path.parent)

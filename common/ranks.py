@@ -1,0 +1,104 @@
+"""The processes of a run. Without a process group, every function here acts as on a single rank."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from common.errors import require
+
+T = TypeVar("T")
+# Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
+TIMEOUT = timedelta(hours=2)
+
+
+@cache
+def store() -> dist.Store:
+    if "RANK" not in os.environ:
+        return dist.HashStore()
+    shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # torchrun keeps its store across restarts, and the dead workers' addresses with it.
+    return dist.PrefixStore(f"plainrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+
+
+def start() -> None:
+    """Join the ranks that torchrun started, or form a group of one under plain `python`."""
+    if dist.is_initialized():
+        return
+    if torch.cuda.is_available():
+        count = torch.cuda.device_count()
+        require(device().index < count, f"This node has {count} GPUs. Pass --nproc-per-node {count} to torchrun.")
+        torch.cuda.set_device(device())
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+        store=store(),
+        rank=int(os.environ.get("RANK", 0)),
+        world_size=int(os.environ.get("WORLD_SIZE", 1)),
+        timeout=TIMEOUT,
+    )
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    if precision == "auto":
+        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return getattr(torch, precision)
+
+
+def mesh(shard_size: int | None = None) -> DeviceMesh:
+    """All ranks as one group of shards, or as replicas of `shard_size` consecutive ranks."""
+    if shard_size in (None, world_size()):
+        return init_device_mesh(device().type, (world_size(),))
+    assert shard_size is not None
+    shape = (world_size() // shard_size, shard_size)
+    return init_device_mesh(device().type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's slice of the items, which may be empty. `gather` restores their order."""
+    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
+
+
+def gather(items: list[T]) -> list[T]:
+    """Every rank's items in rank order, on every rank."""
+    if world_size() == 1:
+        return items
+    lists: list[Any] = [None] * world_size()
+    dist.all_gather_object(lists, items)
+    return [item for theirs in lists for item in theirs]
+
+
+def add_up(tensor: Tensor) -> Tensor:
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def barrier() -> None:
+    add_up(torch.zeros(1))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full value of a tensor that may be sharded. All ranks must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

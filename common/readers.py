@@ -1,0 +1,228 @@
+"""Rows from files and hub data sets, each with the place it came from."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from common.console import say
+from common.errors import UserError, brief, import_extra, require
+
+MAX_ROW_CHARS = 2**24
+MAX_DEPTH = 64
+MAX_TITLE_ROWS = 20
+TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+TOO_LONG = f"a row may have at most {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"a row may nest at most {MAX_DEPTH} levels deep"
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+
+
+def normal(name: str) -> str:
+    """A column's name without its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 8:  # Latin text in UTF-16 has a zero in every other byte
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
+    """The file's lines, whatever its compression, encoding and line ends."""
+    with path.open("rb") as raw:
+        stream: BinaryIO | Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        encoding = _encoding(stream.peek(1024)[:1024])
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "utf-8" else "strict")
+        told = False
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            where = f"{path}, line {number}"
+            require(len(line) <= limit, f"{where}: {TOO_LONG}.")
+            require("\0" not in line, f"{where}: this is not text. Save the file as UTF-8 JSONL or CSV.")
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                # Western text has few non-ASCII bytes in a row. Other scripts' code pages cannot be told apart.
+                data = line.encode("utf-8", "surrogateescape")
+                line = data.decode("cp1252", "replace")
+                western = "\ufffd" not in line and not re.search(rb"[\x80-\xff]{4}", data)
+                require(western, f"{where}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8.")
+                if not told:
+                    say(f"{where} is not UTF-8, so such lines are read as Windows-1252.")
+                told = True
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _check_row(where: str, row: Any) -> tuple[str, Row]:
+    require(isinstance(row, dict), f"{where}: a row must be an object with named columns, not {type(row).__name__}.")
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        values = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return where, row
+    raise UserError(f"{where}: {TOO_DEEP}.")
+
+
+def _jsonl(path: Path) -> Rows:
+    for number, line in enumerate(_lines(path), 1):
+        where = f"{path}, line {number}"
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except RecursionError:
+                raise UserError(f"{where}: {TOO_DEEP}.") from None
+            except ValueError as error:
+                cause = (
+                    f", column {error.colno}: {error.msg}" if isinstance(error, json.JSONDecodeError) else f": {error}"
+                )
+                raise UserError(f"{where}{cause}. Each line must be one JSON object; name other JSON .json.") from None
+            yield _check_row(where, row)
+
+
+def _json(path: Path, known: Collection[str]) -> Rows:
+    """An array of rows, an object that wraps one, an object of columns, or rows one after another."""
+    text = "".join(_lines(path, limit=2**40))
+    values: list[Any] = []
+    end, decoder, blank = 0, json.JSONDecoder(), re.compile(r"\s*")
+    try:
+        while (start := blank.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            value, end = decoder.raw_decode(text, start)
+            values.append(value)
+    except RecursionError:
+        raise UserError(f"{path}: {TOO_DEEP}.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    del text
+    if len(values) == 1 and isinstance(only := values[0], list):
+        values = only
+    elif len(values) == 1 and isinstance(only, dict):
+        tables = [
+            v for v in only.values() if isinstance(v, list) and v and isinstance(v[0], dict) and "role" not in v[0]
+        ]
+        columns = all(isinstance(v, list) and v and not isinstance(v[0], dict) for v in only.values())
+        if columns and len({len(v) for v in only.values()}) == 1 and any(normal(name) in known for name in only):
+            values = [dict(zip(only, cells, strict=True)) for cells in zip(*only.values(), strict=True)]
+        elif len(tables) == 1:
+            values = tables[0]
+    for number, row in enumerate(values, 1):
+        where, row = _check_row(f"{path}, row {number}", {"prompt": row} if isinstance(row, str) else row)
+        require(len(repr(row)) <= MAX_ROW_CHARS, f"{where}: {TOO_LONG}.")
+        yield where, row
+
+
+def _find_header(head: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
+    """The header's line and delimiter: the line that names most known columns, or else the first widest one."""
+
+    def merit(choice: tuple[int, str]) -> tuple[int, int]:
+        names = [
+            normal(cell) for cell in next(csv.reader([head[choice[0]]], delimiter=choice[1], skipinitialspace=True), [])
+        ]
+        hits = len({name for name in names if name in known})
+        return hits, sum(map(bool, names)) if hits or len(max(names, key=len, default="")) < 30 else 0
+
+    return max(((line, delimiter) for line in range(len(head)) for delimiter in delimiters), key=merit)
+
+
+def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = _lines(path)
+    if not (head := list(islice(lines, MAX_TITLE_ROWS + 1))):
+        return
+    skip, delimiter = _find_header(head, delimiters, known)
+    reader = csv.reader(chain(head[skip:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    where = f"{path}, line {skip + 1}"
+    try:
+        header = [name.strip() for name in next(reader, [])]
+        names = [normal(name) for name in header if name]
+        require(len(set(names)) == len(names), f"{where}: the header names a column twice: {brief(header)}.")
+        while True:
+            where = f"{path}, line {skip + reader.line_num + 1}"
+            if (cells := next(reader, None)) is None:
+                return
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or cells == header:
+                continue
+            mend = f"Put quotes around cells that contain {delimiter!r}."
+            require(not any(cells[len(header) :]), f"{where}: {len(cells)} cells under {len(header)} columns. {mend}")
+            for i, cell in enumerate(cells if delimiter == ";" else ()):  # such files come with decimal commas
+                if re.fullmatch(r"-?\d+,\d+", cell):
+                    ambiguous = re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)
+                    require(
+                        not ambiguous,
+                        f"{where}: the comma in {cell} may mark decimals or thousands. Leave it out or use a point.",
+                    )
+                    cells[i] = cell.replace(",", ".")
+            yield (
+                where,
+                {name: cell for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False) if name},
+            )
+    except csv.Error as error:
+        cause = TOO_LONG if "limit" in str(error) else f"{error}. Look for a quote that is not closed or not doubled"
+        raise UserError(f"{where}: {cause}.") from None
+
+
+def _arrow(source: str, held_out: bool) -> Rows:
+    """Parquet, or a data set from the hub or a folder, named as ID[:CONFIG[:SPLIT]]."""
+    datasets = import_extra("datasets", "datasets", f"{source} is not a text file here, and Parquet or a hub data set")
+    try:
+        if Path(source).is_file():
+            import pyarrow.parquet
+
+            batches = pyarrow.parquet.ParquetFile(source).iter_batches(1024)
+        else:
+            name, config, split = (*source.split(":"), "", "")[:3]
+            saved = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+            splits = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config or None)
+            splits = splits if isinstance(splits, dict) else {split or "train": splits}
+            usual = [split] if split else ["test", "validation"] if held_out else ["train"]
+            split = next(
+                (s for s in usual if s in splits), next(iter(splits)) if len(splits) == 1 and not split else ""
+            )
+            require(split, f"{source} has the splits {', '.join(splits)}. Choose one as {name}:{config}:SPLIT.")
+            say(f"{source}: reading the split {split}.")
+            batches = splits[split].with_format("arrow").iter(1024)  # leaves images as bytes
+        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            yield _check_row(f"{source}, row {number}", row)
+    except UserError:
+        raise
+    except Exception as error:  # the hub, the network and Arrow each have errors of their own
+        hint = "If it is meant to be a file, check the path. A hub data set is named as ID[:CONFIG[:SPLIT]]."
+        raise UserError(f"Cannot read {source}: {' '.join(str(error).split())[:400]} {hint}") from None
+
+
+def read_rows(source: str, known: Collection[str], held_out: bool = False) -> Rows:
+    """`known` holds the normal names of columns that may occur, by which a table's header is found."""
+    path = Path(source).expanduser()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (*TEXT_FORMATS, ".parquet"):
+        require(path.is_file(), f"The data file {source} does not exist.")
+    if suffix not in TEXT_FORMATS:
+        formats = ", ".join((*TEXT_FORMATS, ".parquet"))
+        require(
+            suffix == ".parquet" or not path.is_file(),
+            f"{source}: unknown format. The name must end in one of {formats}.",
+        )
+        yield from _arrow(str(path) if path.exists() else source, held_out)
+        return
+    try:
+        if suffix == ".txt":
+            lines = enumerate(_lines(path), 1)
+            yield from ((f"{path}, line {n}", {"prompt": line.rstrip()}) for n, line in lines if line.strip())
+        elif suffix in (".csv", ".tsv"):
+            yield from _table(path, ",;\t|" if suffix == ".csv" else "\t,;|", known)
+        else:
+            yield from _json(path, known) if suffix == ".json" else _jsonl(path)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"Cannot read {source}: {brief(error)}.") from None

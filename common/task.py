@@ -1,0 +1,67 @@
+"""What an online script trains on: prompts, their rewards, and perhaps an environment."""
+
+from collections.abc import Sequence
+
+from common import ranks
+from common.data import Order, PromptFormat, fingerprint, held_out_sources, load_prompts
+from common.environment import Environment
+from common.episodes import Episode, Prompt
+from common.rewards import Rewards
+
+
+class Task:
+    """The scripts' flags of the same names describe the arguments."""
+
+    def __init__(
+        self,
+        form: PromptFormat,
+        *,
+        dataset: Sequence[str],
+        reward: Sequence[str],
+        max_new_tokens: int,
+        reward_weights: Sequence[float] = (),
+        eval_dataset: Sequence[str] = (),
+        eval_prompts: int | None = None,
+        env: str | None = None,
+        max_turns: int = 1,
+        seed: int = 0,
+        steps: int = 0,
+    ) -> None:
+        self.tokenizer, self.steps = form.tokenizer, steps
+        self.max_tokens = max_new_tokens * (max_turns if env else 1)  # the most that the policy can choose
+        self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens)
+        self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens) if env else None
+
+        def load(sources: Sequence[str], held_out: bool) -> list[Prompt]:
+            return [
+                p
+                for source in sources
+                for p in load_prompts(source, form, max_new_tokens, self.rewards.needs_gold, held_out)
+            ]
+
+        self.train = load(dataset, held_out=False)
+        self.held_out = load(held_out_sources(dataset, eval_dataset), held_out=True)[:eval_prompts]
+        prompts = self.train + self.held_out
+        self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
+        form.show(self.train[0])
+        self.order = Order(len(self.train), seed)
+        self.longest = form.tokenizer.source.context if env else max(len(p.ids) for p in prompts) + max_new_tokens
+        self.fingerprint = fingerprint(self.train, lambda p: (list(p.ids), p.gold, p.columns))
+
+    def next_prompts(self, count: int) -> list[Prompt]:
+        return [self.train[i] for i in self.order.take(count)]
+
+    def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Close the turn just sampled. Returns the episodes that get another: none, without an environment."""
+        for episode in episodes:
+            self.tokenizer.close_turn(episode)
+        return self.environment.respond(episodes) if self.environment else []
+
+    def score(self, episodes: Sequence[Episode], step: int) -> None:
+        self.rewards.score(episodes, step, self.steps)
+
+
+def new_episodes(prompts: Sequence[Prompt], group_size: int, seed: tuple[int, ...]) -> list[Episode]:
+    """This rank's share of the groups. An episode's seed depends on its place in the whole step alone."""
+    mine = ranks.share(list(enumerate(prompts)))
+    return [Episode(prompt, (*seed, p, g)) for p, prompt in mine for g in range(group_size)]

@@ -1,0 +1,72 @@
+import os
+from functools import cache
+from itertools import count
+
+import pytest
+import torch
+from PIL import Image
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers first imports it
+
+import tiny  # noqa: E402
+from support import function, write_jsonl  # noqa: E402
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and it matches the processes that tests start
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, by its name in tiny.CONFIGS."""
+    return cache(lambda name="llama", seed=0: tiny.build(name, tmp_path_factory.mktemp(name), seed))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Files of five rows that serve all four scripts: plain text, with pictures in some rows, and conversations."""
+    folder = tmp_path_factory.mktemp("data")
+    rows = [
+        {
+            "prompt": f"add {'1+' * (2 * i)}2=",
+            "answer": str(i),
+            "completions": ["12345", "no", "it is 7 or so", "ab 88", "1"][: 2 + i % 4],
+            "rewards": [1.0, 0.0, 0.2, 0.4, 0.9][: 2 + i % 4] if i != 2 else [0.1] * 4,
+        }
+        for i in range(5)
+    ]
+    Image.effect_mandelbrot((12, 8), (-2, -1, 1, 1), 9).save(folder / "0.png")
+    Image.linear_gradient("L").resize((8, 16)).save(folder / "1.png")
+    images = [["0.png"], [], [], ["1.png", "0.png"], []]
+    pictures = [row | {"images": files} for row, files in zip(rows, images, strict=True)]
+
+    def talk(text):
+        return [
+            {"role": role, "content": part}
+            for role, part in (("assistant", "ab"), ("user", "more"), ("assistant", text))
+        ]
+
+    talks = [row | {"completions": [talk(text) for text in row["completions"]]} for row in rows]
+    return {
+        name: write_jsonl(folder / f"{name}.jsonl", x)
+        for name, x in (("text", rows), ("pictures", pictures), ("talks", talks))
+    }
+
+
+@pytest.fixture(scope="session")
+def small(model, data, tmp_path_factory):
+    """Flags for a two-step run on a tiny model, in a new folder, from which gradients can be read back."""
+    root, numbers = tmp_path_factory.mktemp("runs"), count()
+
+    def make(script, name="llama", turns=False, **more):
+        kind = "pictures" if name in ("idefics3", "qwen2_vl") else "talks" if turns else "text"
+        values = {"model": model(name), "dataset": data[kind], "output_dir": str(root / str(next(numbers)))}
+        values |= {"steps": 2, "prompts_per_step": 5, "kl_coef": 0.3, "learning_rate": 3e-3, "max_grad_norm": 0.0}
+        values |= {"save_every": 1, "keep_checkpoints": 9, "precision": "float32"}
+        if script != "gpo":
+            values |= {"reward": function("varied"), "group_size": 3, "max_new_tokens": 10, "temperature": 0.8}
+            values |= {"save_rollouts": True, "epochs": 1} | (
+                {"env": function("echo"), "max_turns": 3} if turns else {}
+            )
+        return values | more
+
+    return make

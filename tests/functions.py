@@ -1,0 +1,52 @@
+"""Rewards and environments that tests name on the command line."""
+
+import os
+import signal
+import zlib
+from pathlib import Path
+
+
+def varied(completion_ids, **_):
+    return [zlib.crc32(bytes(ids)) % 100 / 100 for ids in completion_ids]
+
+
+def sometimes_constant(completion_ids, answer, **_):
+    scores = varied(completion_ids)
+    return [0.1 if int(gold) % 2 else score for score, gold in zip(scores, answer, strict=True)]
+
+
+def sometimes_unscored(completion_ids, **_):
+    return [score if score > 0.3 else None for score in varied(completion_ids)]
+
+
+def constant(completions, **_):
+    return [0.35] * len(completions)
+
+
+def digits(completions, **_):
+    return [sum(c.isdigit() for c in text) / 4 for text in completions]
+
+
+def per_token(completion_ids, **_):
+    return [[token % 5 / 5 for token in ids] for ids in completion_ids]
+
+
+def echo(messages, row):
+    reply = messages[-1]["content"]
+    return None if len(reply) % 3 == 2 else [{"role": "user", "content": f"{row['answer']}={reply[:2]}"}]
+
+
+def raises_on_last_rank(completions, **_):
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        return [{}["missing_key"]]
+    return [0.0] * len(completions)
+
+
+def fails(completion_ids, trainer_state, **_):
+    """`varied`, but once, in step 4, the last rank sends itself the signal named in FAULT."""
+    name, marker = os.environ.get("FAULT", " ").split(" ", 1)
+    last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    if name and last and trainer_state.global_step == 3 and not Path(marker).exists():
+        Path(marker).touch()
+        os.kill(os.getpid(), getattr(signal, name))
+    return varied(completion_ids)

@@ -1,0 +1,37 @@
+"""`--compile`: the same results, one unbroken graph for the decode step, and few recompilations."""
+
+import pytest
+import torch
+from support import assert_same_gradient, gradient, rollouts, train
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from common import decoding
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    decoding.compiled_step.cache_clear()
+
+
+def test_the_decode_step_is_one_graph_and_recompilations_are_bounded(small, monkeypatch):
+    step, layers, real = CompileCounterWithBackend("aot_eager"), CompileCounterWithBackend("aot_eager"), torch.compile
+
+    def counting(function, **options):
+        whole = function is decoding.decode_step
+        return real(function, backend=step if whole else layers, fullgraph=whole, **options)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    monkeypatch.setattr(decoding, "LENGTH_BUCKET", 4)
+    options = {"steps": 12, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
+    compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
+    assert 1 <= step.frame_count <= 3
+    assert 1 <= layers.frame_count <= 16
+    assert rollouts(compiled, 1) == rollouts(plain, 1)
+    assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
+
+
+def test_generated_code_gives_the_same_run(small):
+    compiled, plain = (train("grpo", **small("grpo", compile=on, kl_coef=0.0, steps=1)) for on in (True, False))
+    assert rollouts(compiled) == rollouts(plain)
+    assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))

@@ -1,0 +1,230 @@
+"""The shapes of data that people bring, and the tokens that they become."""
+
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+import tiny
+from PIL import Image
+from support import metrics, read_jsonl, rollouts, train, write_jsonl
+
+from common.builtin_tasks import arithmetic, sentiment
+from common.data import Order, PromptFormat, load_prompts
+from common.errors import UserError
+from common.groups import load_groups
+from common.models import Source
+from common.tokenizer import Tokenizer
+
+ASK = [{"role": "user", "content": "2+2?"}]
+OPENING = "<s>system:be good<end>\nuser:2+2?<end>\nassistant:"
+
+
+def reply(text):
+    return [{"role": "assistant", "content": text}]
+
+
+@pytest.fixture
+def load(model, tmp_path):
+    """Rows in; out come prompts as (text, gold), or groups as (prompt, [(trained text, reward)])."""
+
+    def run(rows, name="llama", groups=False, reply_tokens=20, needs_gold=False, chat_template=True, **options):
+        tokenizer = Tokenizer(Source(name if "/" in name else model(name)), chat_template=chat_template)
+        file = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
+        form = PromptFormat(tokenizer, **options)
+        if not groups:
+            return [(tokenizer.decode(p.ids, True), p.gold) for p in load_prompts(file, form, reply_tokens, needs_gold)]
+        return [
+            (
+                tokenizer.decode(group[0].prompt.ids, True),
+                [(tokenizer.decode(e.chosen_ids, True), e.reward) for e in group],
+            )
+            for group in load_groups(file, form, reply_tokens)
+        ]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "2+2?", "answer": "2+2=<<2+2=4>>4\n#### 4"},
+        {"prompt": ASK, "reward_model": {"ground_truth": "4"}, "data_source": "x", "extra_info": {"answer": "no"}},
+        {"prompt": "2+2?", "solution": "4"},
+        {"messages": ASK + reply("it is \\boxed{4}")},
+        {"problem": "2+2?", "solution": "so \\boxed{4}.", "messages": reply("other")},
+        {"problem": "2+2?", "solution": "long", "answer": 4},
+        {" Question ": "2+2?", "Final Answer": "4"},
+    ],
+    ids=["gsm8k", "verl", "trl", "messages", "numina", "numina with answer", "spelling"],
+)
+def test_usual_shapes_need_no_flags(load, row):
+    assert load([row], needs_gold=True) == [(OPENING, "4")]
+
+
+def test_verl_parquet_and_the_datasets_image_type(load, tmp_path):
+    rows = [
+        {"prompt": ASK, "reward_model": {"ground_truth": "4"}, "image": image}
+        for image in (Image.new("RGB", (8, 8)), None)
+    ]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    with_image = OPENING.replace("user:", "user:<vision>" + "<image>" * 4)
+    assert load(str(tmp_path / "rows.parquet"), "qwen2_vl") == [(with_image, "4"), (OPENING, "4")]
+
+
+def test_template_system_prompt_and_answer_column(load):
+    row = {"nums": [1, 2], "text": "{nums} {0} }", "meta": {"gold": 3}}
+    tokenizer = tiny.make_tokenizer()
+    expected = "<s>system:go<end>\nuser:[1, 2] {nums} {0} } \\boxed{} {text}<end>\nassistant:"
+    loaded = load([row], prompt="{nums} {text} \\boxed{} {{text}}", system_prompt="go", answer_column="meta.gold")
+    assert loaded == [(tokenizer.decode(tokenizer.encode(expected, add_special_tokens=False)), "3")]
+
+
+def test_exactly_one_bos_and_no_eos(load, tmp_path):
+    assert load([{"prompt": "hi"}, {"prompt": "<s>hi"}], chat_template=False) == [("<s>hi", "")] * 2
+    appends_eos = tiny.build("llama", tmp_path / "m", tokenizer=tiny.make_tokenizer(None, "<s> $A </s>"))
+    assert load([{"prompt": "hi"}], appends_eos) == [("<s>hi", "")]
+    assert load([{"prompt": "hi"}], "t5") == [("hi</s>", "")]
+
+
+def test_a_prompt_may_start_the_reply(load):
+    assert load([{"prompt": ASK + reply("it is")}]) == [(OPENING + "it is", "")]
+
+
+def test_unusable_rows_are_dropped_counted_and_located(load, capsys):
+    rows = [
+        {"prompt": text, "answer": gold}
+        for text, gold in [("2+2?", 4), ("1" * 60, 1), (" ", 1), ("hi", ""), ("1" * 10**6, 1)]
+    ]
+    assert load(rows, max_prompt_tokens=60, needs_gold=True) == [(OPENING, "4")]
+    printed = capsys.readouterr().out
+    for line in (
+        "kept 1 rows, dropped 4",
+        r"2: over --max-prompt-tokens 60 .*line 2",
+        "1: empty prompt .*line 3",
+        "1: empty gold answer .*line 4",
+    ):
+        assert re.search(line, printed)
+    assert len(load(rows[:2], "gpt2", reply_tokens=60)) == 1
+    assert "context of 128" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([{"nums": [1], "target": 1}], {}, r"line 1: .*\['nums', 'target'\].*--prompt"),
+        ([{"question": "a"}, {"title": "b"}], {}, r"rows.jsonl, line 2: there is no column 'question'.*\['title'\]"),
+        ([{"question": "a"}], {"needs_gold": True}, "--answer-column"),
+        ([{"prompt": [{"text": "a"}]}], {}, "a role and a content"),
+        ([{"prompt": "\ud83d"}], {}, "line 1: .*surrogate"),
+        ([{"prompt": "a"}, {"prompt": "a", "image": "a.png"}], {}, "line 2: the row has an image"),
+        ([{"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}], {}, "has an image"),
+        ([{"prompt": "a", "image": "absent.png"}], {"name": "idefics3"}, "line 1: cannot read an image"),
+        ([], {}, "no rows"),
+        ([{"prompt": "a"}], {"groups": True}, "gpo.py needs the columns"),
+        ([{"prompt": "a", "completions": ["b"], "rewards": [1, 2]}], {"groups": True}, "same length"),
+        ([{"prompt": "a", "completion": "b", "reward": "inf"}], {"groups": True}, "infinite"),
+    ],
+)
+def test_bad_rows(load, rows, options, message):
+    with pytest.raises(UserError, match=message):
+        load(rows, **options)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "2+2?", "completions": ["4", "5", "6"], "rewards": [1, 0, None]}],
+        [{"prompt": ASK, "completions": [reply("4"), reply("5")], "rewards": [1, 0]}],
+        [{"prompt": "2+2?", "chosen": "4", "rejected": "5"}],
+        [{"chosen": ASK + reply("4"), "rejected": ASK + reply("5")}],
+        [
+            {
+                "prompt": "2+2?",
+                "chosen": ASK + reply("4"),
+                "rejected": ASK + reply("5"),
+                "score_chosen": 1,
+                "score_rejected": 0,
+            }
+        ],
+        [{"prompt": "2+2?", "completion": "4", "reward": 1}, {"prompt": "2+2?", "completion": "5", "reward": "0"}],
+        [
+            {"prompt": ASK, "completion": reply("4"), "label": True},
+            {"prompt": ASK, "completion": reply("5"), "label": "FALSE"},
+        ],
+        [
+            {
+                "prompt": "2+2?",
+                "completions": ["4", "5"],
+                "rewards": [1, 0],
+                "prompt_ids": [9],
+                "completion_ids": [[9], [9]],
+                "tokenizer": "other",
+            }
+        ],
+    ],
+)
+def test_scored_shapes(load, rows):
+    assert load(rows, groups=True) == [(OPENING, [("4<end>", 1), ("5<end>", 0)])]
+
+
+def test_a_text_pair_shares_its_start_and_keeps_its_scores(load):
+    rows = [{"chosen": "it is nice", "rejected": "it is not", "score_chosen": 7, "score_rejected": 6.5}]
+    assert load(rows, groups=True, chat_template=False) == [("<s>it is", [(" nice</s>", 7), (" not</s>", 6.5)])]
+
+
+def test_a_completion_that_was_cut_gets_no_end_token(load):
+    rows = [
+        {"prompt": "2+2?", "completions": ["12345", "12", "12"], "rewards": [1, 2, 3], "finished": [True, False, True]}
+    ]
+    assert load(rows, groups=True, reply_tokens=4) == [(OPENING, [("1234", 1), ("12", 2), ("12<end>", 3)])]
+
+
+def test_a_stored_tool_call_is_trained_and_its_result_is_not(load):
+    talk = [{"role": "assistant", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "44"}, *reply("4")]
+    rows = [{"prompt": ASK, "completions": [talk], "rewards": [1]}]
+    assert load(rows, groups=True, reply_tokens=99) == [(OPENING, [("call add<end>4<end>", 1)])]
+
+
+@pytest.mark.parametrize("options", [{}, {"turns": True}, {"name": "qwen2_vl"}], ids=str)
+def test_gpo_reads_saved_rollouts_with_their_ids(small, options):
+    flags = small("grpo", steps=1, **options)
+    folder = train("grpo", **flags)
+    file = str(folder / "rollouts.jsonl")
+    groups = load_groups(file, PromptFormat(Tokenizer(Source(flags["model"]))), 1024)
+    for group, row in zip(groups, rollouts(folder), strict=True):
+        assert (list(group[0].prompt.ids), [e.ids for e in group]) == (row["prompt_ids"], row["completion_ids"])
+    offline = train("gpo", **small("gpo", model=flags["model"], dataset=file, steps=1))
+    for name in ("completion_tokens", "reward/mean", "truncated"):
+        assert metrics(offline)[0][name] == pytest.approx(metrics(folder)[0][name])
+
+
+def test_sources_are_joined_and_shown(small, data, tmp_path, capsys):
+    (tmp_path / "more.txt").write_text("one more\n")
+    folder = train(
+        "grpo", **small("grpo", dataset=[data["text"], str(tmp_path / "more.txt")], prompts_per_step=6, steps=1)
+    )
+    assert {row["prompt"] for row in rollouts(folder)} == {
+        "one more",
+        *(row["prompt"] for row in read_jsonl(Path(data["text"]))),
+    }
+    printed = capsys.readouterr().out
+    assert "prompt from 'prompt', gold answer from answer" in printed
+    assert "user:add 2=<end>" in printed and "gold answer: '0'" in printed
+
+
+def test_each_epoch_is_a_new_permutation():
+    first, second = (order := Order(20, seed=0)).take(20), order.take(20)
+    assert sorted(first) == sorted(second) == list(range(20)) and first != second
+
+
+def test_built_in_tasks_hold_problems_out_and_have_right_answers():
+    def problems(held_out):
+        return {frozenset(re.findall(r"\d+", row["question"])) for row in arithmetic(held_out)}
+
+    assert len(problems(True)) == 100 and not problems(True) & problems(False)
+    assert not {row["prompt"] for row in sentiment(True)} & {row["prompt"] for row in sentiment(False)}
+    for row in arithmetic(False):
+        a, sign, b = re.search(r"(\d+) (.) (\d+)", row["question"]).groups()
+        assert int(row["answer"]) == int(a) + int(sign + b) >= 0
+        assert [text.endswith(f"= {row['answer']}") for text in row["completions"]] == [True, False, False]

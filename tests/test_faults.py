@@ -1,0 +1,209 @@
+"""No run is lost: real signals, real dead ranks, real failed writes."""
+
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import (
+    ENV,
+    ROOT,
+    assert_same_gradient,
+    assert_same_run,
+    command,
+    execute,
+    free_port,
+    function,
+    gradient,
+    metrics,
+    read_jsonl,
+    rollouts,
+    torchrun,
+    train,
+    weights,
+    write_jsonl,
+)
+
+from common.errors import UserError
+
+
+@pytest.fixture
+def flags(small):
+    return small("ppo", steps=6, save_every=2, keep_checkpoints=2, reward=function("fails"), resume=True)
+
+
+@pytest.fixture(scope="module")
+def unbroken(small):
+    return train("ppo", **small("ppo", steps=6, save_every=2, keep_checkpoints=2, reward=function("fails")))
+
+
+def saved(folder):
+    return sorted(int(path.name[5:]) for path in Path(folder, "checkpoints").glob("step-*"))
+
+
+@pytest.mark.parametrize(("name", "code", "last"), [("SIGKILL", -9, 2), ("SIGTERM", 143, 4), ("SIGINT", 130, 4)])
+def test_a_signal_in_a_step(flags, unbroken, tmp_path, name, code, last):
+    first = flags | {"save_every": 2 if name == "SIGKILL" else 0}
+    result = execute([sys.executable, *command("ppo", **first)], {"FAULT": f"{name} {tmp_path}/sent"})
+    assert result.returncode == code
+    assert "Traceback" not in result.stderr
+    assert saved(flags["output_dir"]) == [last]
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+
+
+def test_sigkill_during_a_save(flags, unbroken):
+    process = subprocess.Popen([sys.executable, *command("ppo", **flags)], env=ENV, stderr=subprocess.DEVNULL)
+    draft = Path(flags["output_dir"], "checkpoints", ".step-000004.partial")
+    while process.poll() is None and not draft.exists():
+        time.sleep(0.0005)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+    assert sorted(os.listdir(draft.parent)) == ["step-000004", "step-000006"]
+
+
+def test_a_write_that_fails_keeps_the_last_checkpoint(flags, unbroken):
+    flags["keep_checkpoints"] = 1
+    train("ppo", **flags | {"steps": 2})
+    limit = (100_000, 100_000)  # bytes in one file: enough for the logs, but not for a checkpoint
+    result = execute(
+        [sys.executable, *command("ppo", **flags)], preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    )
+    assert result.returncode == 1
+    assert "Cannot write" in result.stderr and "File too large" in result.stderr and "Traceback" not in result.stderr
+    assert saved(flags["output_dir"]) == [2]
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+    assert saved(flags["output_dir"]) == [6]
+
+
+def test_torchrun_restarts_after_a_dead_rank(flags, unbroken, tmp_path):
+    launcher = torchrun(2, "--standalone", "--max-restarts", "1")
+    result = execute([*launcher, *command("ppo", **flags)], {"FAULT": f"SIGKILL {tmp_path}/sent"})
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "Resuming after step 2" in result.stdout
+    assert [row["step"] for row in metrics(flags["output_dir"])] == [1, 2, 3, 4, 5, 6]
+    assert rollouts(flags["output_dir"]) == rollouts(unbroken)
+    assert_same_gradient(weights(flags["output_dir"], 6), weights(unbroken, 6), 2e-3)
+
+
+def test_sigterm_to_torchrun_saves_on_all_ranks(flags):
+    words = [*torchrun(2), *command("ppo", **flags | {"steps": 10_000, "save_every": 0, "parallel": "fsdp"})]
+    process = subprocess.Popen(words, env=ENV, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    journal = Path(flags["output_dir"], "metrics.jsonl")
+    while process.poll() is None and not journal.exists():
+        time.sleep(0.05)
+    with pytest.raises(UserError, match="still writing"):
+        train("ppo", **flags)
+    process.terminate()
+    assert "To go on, add --resume" in process.communicate(timeout=60)[0]
+    assert saved(flags["output_dir"]) == [read_jsonl(journal)[-1]["step"]]
+
+
+def test_two_nodes_shard_within_and_replicate_across(small):
+    flags, port = small("grpo", parallel="fsdp", shard_size=2), str(free_port())
+    nodes = []
+    for node in "01":
+        launcher = torchrun(
+            2, "--nnodes", "2", "--node-rank", node, "--master-addr", "127.0.0.1", "--master-port", port
+        )
+        nodes.append(subprocess.Popen([*launcher, *command("grpo", **flags)], env=ENV))
+    assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    single = train("grpo", **small("grpo"))
+    assert rollouts(flags["output_dir"]) == rollouts(single)
+    assert_same_gradient(gradient(flags["output_dir"], 1), gradient(single, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message", "own_code"),
+    [
+        ({"reward": function("raises_on_last_rank")}, "raises_on_last_rank raised KeyError", True),
+        ({"answer_column": "gold"}, "line 1: there is no column 'gold'", False),
+        ({"loss_type": "best"}, "best", False),
+    ],
+    ids=["one rank's reward", "a column", "a flag"],
+)
+def test_bad_input_on_two_ranks_gives_one_message(small, options, message, own_code):
+    result = execute([*torchrun(2), *command("grpo", **small("grpo", **options))])
+    assert result.returncode != 0
+    assert result.stderr.count(message) == 1
+    assert ('{}["missing_key"]' in result.stderr) == own_code
+    assert f'File "{ROOT}/common' not in result.stderr and f'File "{ROOT}/grpo.py' not in result.stderr
+
+
+@pytest.fixture
+def copied(flags, unbroken):
+    return Path(shutil.copytree(unbroken, flags["output_dir"]))
+
+
+def test_a_damaged_checkpoint_is_passed_over(flags, copied, unbroken, capsys):
+    assert saved(copied) == [4, 6]
+    os.truncate(next(copied.glob("checkpoints/step-000006/*.distcp")), 1000)
+    with (copied / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+    assert "damaged" in capsys.readouterr().out
+
+
+def test_a_checkpoint_cannot_run_code(flags, copied, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    metadata = copied / "checkpoints/step-000006/.metadata"
+    metadata.write_bytes(pickle.dumps(Payload()).ljust(metadata.stat().st_size))
+    with pytest.raises(UserError, match="mkdir"):
+        train("ppo", **flags)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_cannot_run_code_unless_asked(small, model, tmp_path):
+    folder = Path(shutil.copytree(model(), tmp_path / "custom"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}})
+    )
+    (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        train("grpo", **small("grpo", model=str(folder)))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_earlier_run_is_never_changed_by_a_refused_one(flags, copied, model, data, tmp_path):
+    before = {path: path.read_bytes() for path in copied.rglob("*") if path.is_file()}
+    other_data = write_jsonl(tmp_path / "other.jsonl", read_jsonl(data["text"])[1:])
+    for script, change, message in [
+        ("ppo", {"resume": False}, "holds an earlier run"),
+        ("ppo", {"dataset": other_data}, "--dataset"),
+        ("ppo", {"system_prompt": "be brief"}, "the prompts made from them"),
+        ("ppo", {"model": model("llama", 1)}, "--model"),
+        ("ppo", {"lora_rank": 2}, "--lora-rank was 0"),
+        ("ppo", {"steps": 5}, "has made 6 steps"),
+        ("rloo", {}, "the script was ppo"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(script, **flags | change)
+    assert before == {path: path.read_bytes() for path in copied.rglob("*") if path.is_file()}
+
+
+def test_a_finished_run_gets_its_export_back_and_its_files_may_move(flags, copied, unbroken, tmp_path):
+    shutil.rmtree(copied / "model")
+    moved = {
+        "model": str(shutil.copytree(flags["model"], tmp_path / "m")),
+        "dataset": str(shutil.copy(flags["dataset"], tmp_path)),
+    }
+    train("ppo", **flags | moved)
+    assert (copied / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
+
+
+def test_a_newer_format_is_refused(flags, copied):
+    path = copied / "checkpoints/step-000006/state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        train("ppo", **flags)

@@ -1,0 +1,100 @@
+"""Every script's gradient equals the naive one, on every kind of model and with every option that touches it."""
+
+import naive
+import pytest
+from support import ONLINE, SCRIPTS, function, metrics, rollouts, train, weights
+
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
+PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
+
+
+def check(script, flags):
+    train(script, **flags)
+    naive.check_second_step(script, flags)
+    return metrics(flags["output_dir"])
+
+
+@pytest.mark.parametrize("name", FAST + PADDED)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_architectures(small, capsys, script, name):
+    first, second = check(script, small(script, name, micro_batch_tokens=150))
+    printed = capsys.readouterr().out
+    assert ("takes the fast path" in printed) == (name in FAST) != ("takes the padded path" in printed)
+    assert "without a cache" not in printed
+    # Despite dropout in the config and a temperature, sampler, policy and reference agree before any update.
+    assert abs(first["kl"]) < 1e-6 < abs(second["kl"])
+    if script != "gpo":
+        assert max(first["sampler_gap"], second["sampler_gap"]) < 1e-4
+        assert first["ratio"] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fast_path": False}, {"lora_rank": 2}, {"activation_checkpointing": True}, {"kl_coef": 0.0}, {"turns": True}],
+    ids=lambda options: next(iter(options)),
+)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_options(small, script, options):
+    check(script, small(script, **options))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "idefics3"])
+def test_lora_on_other_kinds_of_model(small, name):
+    flags = small("grpo", name, lora_rank=2, activation_checkpointing=True)
+    check("grpo", flags)
+    assert all("lora_" in key and "vision" not in key for key in weights(flags["output_dir"], 1))
+
+
+@pytest.mark.parametrize("reward", ["sometimes_constant", "sometimes_unscored", "per_token"])
+@pytest.mark.parametrize("script", ONLINE)
+def test_rewards_of_every_shape(small, script, reward):
+    flags = small(script, reward=function(reward), kl_coef=0.0)
+    last = check(script, flags)[-1]
+    rewards = [row["rewards"] for row in rollouts(flags["output_dir"], 2)]
+    assert last["reward/unscored"] == sum(group.count(None) for group in rewards)
+    assert (last["reward/unscored"] > 0) == (reward == "sometimes_unscored")
+    assert last["constant_groups"] == pytest.approx(sum(len(set(group) - {None}) < 2 for group in rewards) / 5)
+    assert "kl" not in last
+
+
+@pytest.mark.parametrize(
+    "options", [{"train_layers": 1}, {"value_layers": 1}, {"train_layers": 1, "value_layers": 2}], ids=str
+)
+def test_ppo_top_layers(small, monkeypatch, options):
+    if "train_layers" in options:
+        monkeypatch.delattr("common.policy.Policy.frozen")  # the hydra must not load a second model
+    flags = small("ppo", **options)
+    check("ppo", flags)
+    trunk = [key for key in weights(flags["output_dir"], 1) if key.startswith("model.") and ".layers.1." not in key]
+    assert bool(trunk) == ("train_layers" not in options)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_named_reference(small, model, script):
+    assert check(script, small(script, reference=model("qwen3", 1)))[0]["kl"] > 0.1
+
+
+@pytest.mark.parametrize("options", [{}, {"reward": "none", "group_size": 1}], ids=["beside a reward", "alone"])
+def test_teacher(small, model, options):
+    rows = check("grpo", small("grpo", teacher=model("window", 1), teacher_coef=0.5, kl_coef=0.0, **options))
+    assert rows[0]["teacher_kl"] > 0.1
+
+
+def test_gpo_log_probability(small):
+    check("gpo", small("gpo", loss_type="log_probability"))
+
+
+def test_sampling_without_a_cache(small, monkeypatch):
+    cached = train("grpo", **small("grpo", "window"))
+    monkeypatch.setattr("common.probe.Probe.cache_works", lambda self: False)
+    assert rollouts(train("grpo", **small("grpo", "window"))) == rollouts(cached)
+
+
+def test_images_with_an_environment(small):
+    check("grpo", small("grpo", "qwen2_vl", turns=True))
+
+
+def test_an_unknown_change_to_the_logits_falls_back(small, monkeypatch, capsys):
+    monkeypatch.setattr("common.models.LogitTransform.of", classmethod(lambda cls, model: cls(1.0, None)))
+    check("grpo", small("grpo", "granite"))
+    assert "differed from its own forward pass" in capsys.readouterr().out

@@ -1,0 +1,77 @@
+"""Seeded random checks of the prefix tree, its attention and the micro-batch plan."""
+
+import random
+
+import pytest
+import torch
+from transformers import Gemma2Config
+
+from common.attention import PackedLayout
+from common.episodes import Episode, Prompt
+from common.packing import merge, pack, pad
+from common.planning import plan
+from common.probe import block_sparse_problem
+
+
+def random_episodes(rng):
+    episodes = []
+    for _ in range(rng.randint(1, 6)):
+        prompt = Prompt([7] * rng.randint(0, 9) + rng.choices(range(3), k=rng.randint(1, 30)))
+        for _ in range(rng.randint(1, 8)):
+            ids = rng.choices(range(3), k=rng.choice([1, 2, 30, 31]))
+            episodes.append(Episode(prompt, ids=ids, chosen=[True] + [rng.random() < 0.8 for _ in ids[1:]]))
+    return episodes
+
+
+@pytest.mark.parametrize("cap", [None, 1.5])
+@pytest.mark.parametrize("seed", range(5))
+def test_packed_attention_is_causal_attention_on_each_sequence(seed, cap):
+    sequences = [episode.sequence for episode in random_episodes(random.Random(seed))]
+    tree = merge(sequences)
+    assert len(tree.ids) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s) + 1)})
+    torch.manual_seed(seed)
+    q, k, v = (torch.randn(1, heads, len(tree.ids), 8) for heads in (4, 2, 2))
+    output = PackedLayout(tree.ends, q.device).attend(None, q, k, v, 0.4, cap)[0]
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert tree.ids[path].tolist() == sequence
+        assert tree.positions[path].tolist() == list(range(len(sequence)))
+        keys, values = (x[0, :, path].repeat_interleave(2, dim=0) for x in (k, v))
+        scores = q[0, :, path] @ keys.mT * 0.4
+        scores = (cap * (scores / cap).tanh() if cap else scores) + torch.full(scores.shape[1:], -torch.inf).triu(1)
+        torch.testing.assert_close(output[path], (scores.softmax(2) @ values).transpose(0, 1))
+
+
+def test_the_block_sparse_kernel_passes_its_check_and_a_wrong_mask_fails_it(monkeypatch):
+    setting = (
+        Gemma2Config(num_attention_heads=4, num_key_value_heads=2, head_dim=16),
+        torch.device("cpu"),
+        torch.float32,
+    )
+    assert block_sparse_problem(*setting) is None
+    monkeypatch.setattr(PackedLayout, "_block_mask", None)
+    assert block_sparse_problem(*setting) == "it differs from the plain kernel"
+
+
+@pytest.mark.parametrize("path", ["packed", "padded", "encoder"])
+def test_the_budget_is_a_bound_and_ranks_get_equal_counts(path):
+    rng = random.Random(0)
+    for _ in range(60):
+        episodes, budget, ranks = random_episodes(rng), rng.choice([20, 75, 200, 5000]), rng.randint(1, 4)
+        parts = plan(episodes, budget, ranks, path == "packed", path == "encoder")
+        assert len(parts) % ranks == 0
+        assert sorted(i for part in parts for i in part) == list(range(len(episodes)))
+        for members in ([episodes[i] for i in part] for part in parts if len(part) > 1):
+            if path == "packed":
+                tree, predictors = pack(members)
+                assert max(len(tree.ids), len(predictors)) <= budget
+            else:
+                inputs, _ = pad(members, 0 if path == "encoder" else None)
+                assert sum(x.numel() for name, x in inputs.items() if name.endswith("input_ids")) <= budget
+
+
+def test_ranks_get_like_work_and_groups_stay_whole():
+    groups = [[Episode(Prompt([p] * 50), ids=[g] * 20, chosen=[True] * 20) for g in range(4)] for p in range(12)]
+    episodes = [episode for group in groups for episode in group]
+    assert [len(part) for part in plan(episodes, 1400, 3, packed=True)] == [16, 16, 16]
+    assert [len(part) for part in plan(episodes, 300, 1, packed=True)] == [8] * 6
+    assert plan([], 300, 2, packed=True) == [[], []]

@@ -1,0 +1,188 @@
+"""The same run for any token budget and any number of real processes, under DDP and FSDP."""
+
+import shutil
+from pathlib import Path
+
+import naive
+import pytest
+import torch
+from support import (
+    SCRIPTS,
+    assert_same_gradient,
+    assert_same_run,
+    function,
+    gradient,
+    metrics,
+    rollouts,
+    tensors,
+    train,
+    train_on_ranks,
+    weights,
+)
+
+KINDS = {"text": {}, "turns": {"turns": True}, "t5": {"name": "t5"}, "images": {"name": "qwen2_vl"}}
+MODES = ["ddp", "fsdp"]
+# name: (ranks, script, options)
+NAIVE = {
+    **{
+        f"{ranks}-{mode}-{script}-{kind}": (
+            ranks,
+            script,
+            KINDS[kind] | {"parallel": mode, "micro_batch_tokens": 40 * ranks},
+        )
+        for script in SCRIPTS
+        for mode in MODES
+        for ranks, kind in [(1, "text"), (3, "text"), *((2, kind) for kind in KINDS)]
+    },
+    **{
+        f"2-{mode}-{label}": (2, script, options | {"parallel": mode})
+        for mode in MODES
+        for label, script, options in [
+            ("lora", "grpo", {"lora_rank": 2, "activation_checkpointing": True}),
+            ("hydra", "ppo", {"train_layers": 1, "value_layers": 1}),
+            ("value-layers", "ppo", {"value_layers": 1, "activation_checkpointing": True}),
+            ("gpt2", "rloo", {"name": "gpt2"}),
+            ("one-rank-has-an-image", "grpo", {"name": "idefics3", "prompts_per_step": 2, "seed": 1}),
+        ]
+    },
+    "2-offload": (2, "grpo", {"parallel": "fsdp", "cpu_offload": True}),
+    "2-replicas-of-one-shard": (2, "grpo", {"parallel": "fsdp", "shard_size": 1}),
+    **{
+        f"3-{mode}-idle-ranks": (3, "grpo", {"parallel": mode, "prompts_per_step": 1, "group_size": 2})
+        for mode in MODES
+    },
+}
+CARRIED = {"ppo": {"kl_target": 0.01, "kl_horizon": 30, "scale_rewards": "running", "epochs": 2, "minibatches": 2}}
+
+
+@pytest.fixture(scope="module")
+def runs(small, data, tmp_path_factory):
+    """Every run of this file, made in one launch for each number of ranks."""
+    plans, named = {3: [], 2: [], 1: []}, {}
+
+    def add(label, ranks, script, flags):
+        plans[ranks].append((script, flags))
+        named[label] = flags
+
+    held_out = {"eval_dataset": data["text"], "eval_prompts": 2}
+    for label, (ranks, script, options) in NAIVE.items():
+        add(label, ranks, script, small(script, **options, **held_out))
+    for script in SCRIPTS:
+        for mode in MODES:
+            options = {"parallel": mode, "steps": 4, "prompts_per_step": 3, **CARRIED.get(script, {})}
+            add(f"whole-{script}-{mode}", 3, script, small(script, **options))
+            broken = small(script, **options)
+            add(f"broken-{script}-{mode}", 3, script, broken | {"steps": 2})
+            plans[3].append((script, broken | {"resume": True}))
+            moved = small(script, **options)
+            add(f"moved-{script}-{mode}", 3, script, moved | {"steps": 2})
+            plans[2].append((script, moved | {"resume": True, "parallel": "fsdp" if mode == "ddp" else "ddp"}))
+    for mode in MODES:
+        options = {"parallel": mode, "mask_truncated": True, "max_new_tokens": 1, "top_k": 1, "loss_type": "dapo"}
+        add(f"masked-{mode}", 2, "grpo", small("grpo", **options))
+        add(f"bfloat16-{mode}", 2, "ppo", small("ppo", parallel=mode, precision="bfloat16"))
+    options = {"dynamic_sampling_rounds": 2, "reward": function("sometimes_constant"), "prompts_per_step": 3}
+    for ranks in (1, 2):
+        add(f"dynamic-{ranks}", ranks, "grpo", small("grpo", **options))
+    for ranks, plan in plans.items():
+        train_on_ranks(ranks, plan, tmp_path_factory.mktemp("plan"))
+    return named
+
+
+@pytest.mark.parametrize("label", NAIVE)
+def test_ranks_change_neither_samples_nor_gradient(runs, small, data, label):
+    _, script, options = NAIVE[label]
+    folder = runs[label]["output_dir"]
+    naive.check_second_step(script, runs[label])
+    own = {k: v for k, v in options.items() if k not in ("parallel", "micro_batch_tokens", "cpu_offload", "shard_size")}
+    single = train(script, **small(script, **own, eval_dataset=data["text"], eval_prompts=2, steps=2))
+    assert_same_gradient(gradient(folder, 1), gradient(single, 1))
+    for ours, theirs in zip(metrics(folder)[:2], metrics(single)[:2], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
+    if script != "gpo":
+        assert rollouts(folder, 1) == rollouts(single, 1)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_budget_and_waves_change_nothing(small, script):
+    waves = {} if script == "gpo" else {"sample_rows": 2}
+    whole, *split = (
+        train(script, **small(script, steps=1, **options))
+        for options in (
+            {},
+            {"micro_batch_tokens": 1},
+            {"micro_batch_tokens": 70, **waves},
+            {"fast_path": False, **waves},
+        )
+    )
+    for folder in split:
+        assert_same_gradient(gradient(folder, 1), gradient(whole, 1))
+        assert script == "gpo" or rollouts(folder) == rollouts(whole)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_resume_on_three_ranks_is_exact(runs, script, mode):
+    assert_same_run(runs[f"broken-{script}-{mode}"]["output_dir"], runs[f"whole-{script}-{mode}"]["output_dir"], 4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_resume_on_other_ranks_and_in_the_other_mode(runs, script, mode):
+    moved, whole = (runs[f"{kind}-{script}-{mode}"]["output_dir"] for kind in ("moved", "whole"))
+    assert_same_gradient(weights(moved, 4), weights(whole, 4))
+    assert metrics(moved)[-1] == pytest.approx(metrics(whole)[-1], rel=2e-2, abs=1e-4)
+    if script == "ppo":
+        assert len({row["kl_coef"] for row in metrics(moved)}) == 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_resume_is_exact(small, script, kind):
+    options = (
+        KINDS[kind]
+        | CARRIED.get(script, {})
+        | {"steps": 4, "prompts_per_step": 3, "lr_schedule": "cosine", "warmup_steps": 1}
+    )
+    whole = train(script, **small(script, **options))
+    flags = small(script, **options, resume=True)
+    shutil.copytree(whole, flags["output_dir"])
+    for step in (3, 4):
+        shutil.rmtree(Path(flags["output_dir"], "checkpoints", f"step-{step:06d}"))
+    assert_same_run(train(script, **flags), whole, 4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_export_is_tied_and_has_the_trained_weights(runs, mode):
+    folder = Path(runs[f"2-{mode}-ppo-text"]["output_dir"])
+    exported = naive.load(folder / "model")
+    assert exported.lm_head.weight is exported.model.embed_tokens.weight
+    trained = {name.removeprefix("model."): w for name, w in weights(folder, 2).items() if name.startswith("model.")}
+    torch.testing.assert_close(dict(exported.named_parameters()), trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_completion_masked(runs, mode):
+    for row in metrics(runs[f"masked-{mode}"]["output_dir"]):
+        assert (row["truncated"], row["grad_norm"], row["loss"], row["kl"]) == (1, 0, 0, 0)
+        assert None not in row.values()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_bfloat16_compute_keeps_float32_state(runs, mode):
+    folder = runs[f"bfloat16-{mode}"]["output_dir"]
+    assert {value.dtype for value in tensors(folder, 2).values()} == {torch.float32}
+    first = metrics(folder)[0]
+    assert 1e-4 < first["sampler_gap"] < 0.2
+    assert first["ratio"] == pytest.approx(1, abs=1e-3)
+    assert abs(first["kl"]) < 1e-3
+
+
+def test_dynamic_sampling_replaces_constant_groups(runs):
+    one, two = (rollouts(runs[f"dynamic-{ranks}"]["output_dir"]) for ranks in (1, 2))
+    assert one == two
+    assert len(one) == 6
+    assert all(len(set(row["rewards"])) > 1 for row in one)
+    assert any(
+        row["reward/unfiltered_mean"] < row["reward/mean"] - 0.01 for row in metrics(runs["dynamic-1"]["output_dir"])
+    )

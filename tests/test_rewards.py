@@ -1,0 +1,220 @@
+"""Built-in rewards, users' functions, and reward models."""
+
+import asyncio
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+from common import answers, builtin_rewards
+from common.episodes import Episode, Prompt
+from common.errors import UserCodeError, UserError
+from common.models import Source
+from common.reward_model import RewardModel
+from common.rewards import Reward, Rewards
+from common.tokenizer import Tokenizer
+from examples.calculator import calculator
+
+
+def talks(*replies):
+    return [[{"role": "user", "content": "72?"}, {"role": "assistant", "content": reply}] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold", "lenient", "strict"),
+    [
+        ("#### 72.", "72", 1, 1),
+        ("so \\boxed{72}, after 3 steps", "72", 1, 1),
+        ("<think>\\boxed{5}</think><answer>48 + 24 = 72</answer>", "72", 1, 1),
+        ("#### Step 1\nadd\n#### 72 clips", "72", 1, 1),
+        ("\\boxed{\\$1{,}234}", "1,234", 1, 1),
+        ("\\boxed{\\frac{1}{2}}", "0.5", 1, 1),
+        ("\\boxed{x^{2}}", "x^{2}", 1, 1),
+        ("It is $1,234.00", "1,234", 1, 0),
+        ("72 clips, in all", "72", 1, 0),
+        ("It is \u22123.", "-3", 1, 0),
+        (" paris.", "Paris", 1, 0),
+        ("10-3", "-3", 0, 0),
+        ("-3", "3", 0, 0),
+        ("172", "72", 0, 0),
+        ("72.5", "72", 0, 0),
+        ("#### 5\nnot 72", "72", 0, 0),
+        ("70, 71, 72", "72", 0, 0),
+        ("71 or 72", "72", 0, 0),
+        ("\\boxed{71} \\boxed{72}", "72", 0, 0),
+        ("#### 71 72", "72", 0, 0),
+        ("\\boxed{72\\pi}", "72", 0, 0),
+        ("1/0", "72", 0, 0),
+        ("", "72", 0, 0),
+    ],
+)
+def test_answers(reply, gold, lenient, strict):
+    assert builtin_rewards.answer(talks(reply), [gold]) == [lenient]
+    assert builtin_rewards.strict_answer(talks(reply), [gold]) == [strict]
+    assert builtin_rewards.finished_answer(talks(reply, reply), [gold] * 2, [True, False]) == [lenient, 0]
+
+
+@pytest.mark.parametrize(
+    "piece", ["9", "1,", "1,234", "\\boxed{", "<answer>", "<think>", "####", "(", "-", " ", "1 ", "$", "\\text{"]
+)
+def test_endless_replies_are_scored(piece):
+    talk = talks(piece * 100_000)
+    assert builtin_rewards.answer(talk, ["72"]) == builtin_rewards.think_format(talk, [""]) == [0]
+    assert builtin_rewards.countdown(talk, [[1]], [72]) == [0]
+
+
+def test_think_format():
+    good = "<think>a < b</think>\n<answer>1</answer>\n"
+    replies = [good, good[7:], good + "more", good * 2, "<answer>1</answer><think></think>"]
+    assert builtin_rewards.think_format(talks(*replies), [""] * 5) == [1, 0, 0, 0, 0]
+    assert builtin_rewards.think_format(talks(*replies[:2]), ["assistant:<think>\n"] * 2) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("expression", "nums", "target", "score"),
+    [
+        ("8 / (3 - 8 / 3)", [3, 3, 8, 8], 24, 1),
+        ("(1 + 2) * 3 = 9", "[3, 2, 1]", "9", 1),
+        ("3 * 3", [3, 2, 1], 9, 0),
+        ("99**98**97", [99, 98, 97], 1, 0),
+        ("7 // 2", [7, 2], 3, 0),
+        ("1 / (2 - 2)", [1, 2, 2], 0, 0),
+        ("__import__('os').getpid()", [1], 1, 0),
+    ],
+)
+def test_countdown(expression, nums, target, score):
+    assert builtin_rewards.countdown(talks(f"<answer>{expression}</answer>"), [nums], [target]) == [score]
+
+
+def test_math_verify():
+    replies = talks(
+        "\\boxed{\\frac{\\sqrt{2}}{2}}", "so $2^{-1/2}$", "\\boxed{2}", "\\boxed{1} \\boxed{2^{-1/2}}", "none"
+    )
+    assert builtin_rewards.math_verify(replies, ["\\frac{1}{\\sqrt{2}}"] * 5) == [1, 1, 0, 0, 0]
+    assert builtin_rewards.math_verify(talks("That makes 1,234 in all.", "#### 1234"), ["1234"] * 2) == [1, 1]
+
+
+def test_gold_answers():
+    cells = ["a\n#### 1,234", "so \\boxed{\\frac{1}{2}}", 0, 1e-7, ["7"], None, math.nan, "#### "]
+    assert [answers.gold_answer(cell) for cell in cells] == ["1,234", "\\frac{1}{2}", "0", "0.0000001", "7", "", "", ""]
+
+
+def test_the_calculator_parses_and_never_runs():
+    def ask(text):
+        return calculator([{"role": "assistant", "content": text}], {})
+
+    assert ask("<calc>12 * (30 + 4)</calc>") == [{"role": "user", "content": "Result: 408"}]
+    assert all(ask(f"<calc>{text}</calc>")[0]["content"].startswith("Error") for text in ("9**9**9", "exit()", "1/0"))
+    assert ask("408") is None
+
+
+@pytest.fixture
+def score(model):
+    """Score two episodes of three tokens, one with a text prompt and one with messages."""
+
+    def run(*functions, weights=None):
+        rewards = Rewards([], [], Tokenizer(Source(model())), max_tokens=16)
+        rewards.rewards = [Reward(f"f{i}", f, weights[i] if weights else 1.0) for i, f in enumerate(functions)]
+        rewards.use_columns(["Level"])
+        prompts = [Prompt([0], "ask", {"Level": 1}), Prompt([0], [{"role": "user", "content": "ask"}], {})]
+        episodes = [
+            Episode(p, ids=[9, 10, 1], chosen=[True] * 3, turns=[{"role": "assistant", "content": "ab"}])
+            for p in prompts
+        ]
+        rewards.score(episodes, step=3, steps=9)
+        return episodes
+
+    return run
+
+
+def test_a_trl_function_gets_what_trl_gives(score):
+    seen = {}
+
+    def reward(**inputs):
+        seen.update(inputs)
+        inputs["log_metric"]("own", 0.5)
+        inputs["log_extra"]("why", ["a", "b"])
+        return np.ones(2, dtype=np.float32)
+
+    first, _ = score(reward, lambda completions: torch.ones(2))
+    assert seen["prompts"] == ["ask", [{"role": "user", "content": "ask"}]]
+    assert seen["completions"] == ["ab", [{"role": "assistant", "content": "ab"}]]
+    assert (seen["completion_ids"], seen["Level"], seen["level"]) == ([[9, 10, 1]] * 2, [1, None], [1, None])
+    assert (seen["trainer_state"].global_step, first.scores["own"], first.notes, first.reward) == (
+        2,
+        0.5,
+        {"why": "a"},
+        2,
+    )
+
+
+def test_weights_token_rewards_and_missing_scores(score):
+    first, second = score(
+        lambda: [1, None], lambda: [[0.5, 0, 0.25], math.nan], lambda: [None, None], weights=[2, -1, 5]
+    )
+    assert (first.reward, first.token_rewards, first.scores["f1"]) == (1.25, [-0.5, 0, 1.75], 0.75)
+    assert math.isnan(second.reward)
+
+
+def test_async_functions_run_together(score):
+    meeting = asyncio.Barrier(2)
+
+    async def reward(completions, **_):
+        await asyncio.wait_for(meeting.wait(), 10)  # passes only if the other is running too
+        return [1.0, 2.0]
+
+    for _ in range(2):
+        assert [episode.reward for episode in score(reward, reward)] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ([1.0], "f0 returned 1 values for 2"),
+        (1.0, "f0 returned 1.0 for 2"),
+        (None, "f0 returned None"),
+        (["1", 1], "f0 returned '1' where a number"),
+        ([1, -math.inf], "f0 returned -inf"),
+        ([[1, 2], 1], "2 token rewards for a completion of 3"),
+    ],
+)
+def test_wrong_results_name_the_reward(score, result, message):
+    with pytest.raises(UserError, match=message):
+        score(lambda: result)
+
+
+def test_an_async_error_keeps_its_cause(score):
+    async def reward():
+        raise ConnectionError("no judge")
+
+    with pytest.raises(UserCodeError, match="f0 raised ConnectionError: no judge") as caught:
+        score(reward)
+    assert caught.value.__cause__.__traceback__.tb_frame.f_code.co_name == "reward"
+
+
+@pytest.mark.parametrize("pad", [1, None], ids=["pad is eos", "no pad"])
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad, labels):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**tiny.ATTENTION | {"pad_token_id": pad}, num_labels=labels)
+    classifier = transformers.LlamaForSequenceClassification(config).eval()
+    classifier.save_pretrained(tmp_path)
+    tokenizer = tiny.make_tokenizer("{% for m in messages %}{{ m.role[0] }}={{ m.content }}</s>{% endfor %}")
+    tokenizer.save_pretrained(tmp_path)
+    replies = ["a", "much longer than that", "", "mid"]
+    inputs = [tokenizer(f"u=72?</s>a={reply}</s>", add_special_tokens=False, return_tensors="pt") for reply in replies]
+    logits = torch.cat([classifier(input_ids=row["input_ids"]).logits for row in inputs])
+    expected = logits[:, 0] if labels == 1 else logits.softmax(1)[:, 1]
+    assert RewardModel(f"{tmp_path}{':label_1' * (labels - 1)}")(talks(*replies)) == pytest.approx(
+        expected.tolist(), abs=1e-5
+    )
+    with pytest.raises(UserError, match="has the labels LABEL_0"):
+        RewardModel(f"{tmp_path}:good")
+
+
+def test_a_language_model_is_no_reward_model(model):
+    with pytest.raises(UserError, match="not a trained sequence classifier"):
+        RewardModel(f"{model()}:1")(talks("a"))
