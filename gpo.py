@@ -49,7 +49,7 @@ class Args:
     loss_type: Literal["probability", "log_probability"] = "probability"  # what the advantage multiplies
     kl_coef: float = 0.0  # weight of the KL to the reference; 0 builds no reference
 
-    steps: int = 40  # batches in the whole run; 0 only evaluates
+    steps: int = 30  # batches in the whole run; 0 only evaluates
     prompts_per_step: int = 16  # groups, over all ranks
     learning_rate: float = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
@@ -73,7 +73,7 @@ class Args:
     max_prompt_tokens: int = 1024  # longer prompts are dropped
     max_new_tokens: int = 1024  # longer completions are cut, and get no end token
 
-    micro_batch_tokens: int | None = None  # tokens in one forward pass; by default 4096 on a GPU, 1024 on a CPU
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 512 on a CPU
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
     cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
@@ -238,7 +238,7 @@ def main(args: Args) -> None:
     task = with_flags(flags, OfflineTask, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)
 
-    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest))
+    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
     reference = policy.reference(reference_source) if args.kl_coef else None
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]

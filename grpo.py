@@ -97,7 +97,7 @@ class Args:
     top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
 
-    micro_batch_tokens: int | None = None  # tokens in one forward pass; by default 4096 on a GPU, 1024 on a CPU
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 512 on a CPU
     sample_rows: int = 256  # the most completions that a rank samples at once
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
@@ -386,7 +386,7 @@ def main(args: Args) -> None:
     task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)
 
-    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest))
+    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
     reference = policy.reference(reference_source) if args.kl_coef else None
     teacher = policy.frozen(teacher_source) if teacher_source else None
     model = wrap(policy, [reference, teacher], args)

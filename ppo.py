@@ -67,7 +67,7 @@ class Args:
     train_layers: int = 0  # train only this many top layers; 0 trains all weights
     value_layers: int = 0  # the value head gets its own copy of this many top layers
 
-    steps: int = 40  # rollouts in the whole run; 0 only evaluates
+    steps: int = 30  # rollouts in the whole run; 0 only evaluates
     prompts_per_step: int = 8  # over all ranks
     group_size: int = 8  # completions for each prompt
     epochs: int = 2  # passes over a rollout
@@ -104,7 +104,7 @@ class Args:
     top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
 
-    micro_batch_tokens: int | None = None  # tokens in one forward pass; by default 4096 on a GPU, 1024 on a CPU
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 512 on a CPU
     sample_rows: int = 256  # the most completions that a rank samples at once
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
@@ -462,7 +462,9 @@ def main(args: Args) -> None:
     task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)
 
-    policy = ActorCritic(tokenizer, with_flags(flags, Settings, longest=task.longest), args)
+    policy = ActorCritic(
+        tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt), args
+    )
     reference: Scorer | None = None
     if args.kl_coef:
         reference = Hydra(policy) if policy.reference_top else policy.reference(reference_source)

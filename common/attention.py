@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
-QUERY_BLOCK = 128
+# Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
+QUERY_BLOCK = {"cpu": 64, "cuda": 1024}
+SPARSE_BLOCK = 128  # FlexAttention's
 
 
 class Layout(Protocol):
@@ -64,14 +67,19 @@ class PackedLayout:
     @torch.compiler.disable
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave these two in float32
-        return (self._sparse if self.block_sparse else self._blockwise)(q, k, v, scale, cap)
+        if self.block_sparse:
+            return self._sparse(q, k, v, scale, cap)
+        if not torch.is_grad_enabled():
+            return self._blockwise(q, k, v, scale, cap)
+        # Every block has its own copy of the keys it sees. Keeping those would take memory beyond the budget.
+        return checkpoint(self._blockwise, q, k, v, scale, cap, use_reentrant=False, preserve_rng_state=False)
 
     @cached_property
     def _blocks(self) -> tuple[Tensor, list[Tensor]]:
         """For each block of queries, the keys that any of them sees, and a mask over just those."""
         tokens = torch.arange(len(self.ends))
         keys, masks = [], []
-        for queries in tokens.split(QUERY_BLOCK):
+        for queries in tokens.split(QUERY_BLOCK[self.device.type]):
             seen = tokens[(tokens <= queries[-1]) & (self.ends > queries[0])]
             keys.append(seen)
             masks.append(((seen <= queries[:, None]) & (queries[:, None] < self.ends[seen])).to(self.device))
@@ -82,7 +90,7 @@ class PackedLayout:
         sizes = [mask.shape[1] for mask in masks]
         keys, values = (x.index_select(2, seen).split(sizes, dim=2) for x in (k, v))
         outputs = []
-        for query, key, value, mask in zip(q.split(QUERY_BLOCK, dim=2), keys, values, masks, strict=True):
+        for query, key, value, mask in zip(q.split(len(masks[0]), dim=2), keys, values, masks, strict=True):
             if cap:  # the fused kernel cannot cap its scores
                 key, value = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (key, value))
                 scores = soft_cap((query @ key.mT).float() * scale, cap).masked_fill(~mask, -torch.inf)
@@ -96,7 +104,7 @@ class PackedLayout:
     def _block_mask(self) -> BlockMask:
         length = len(self.ends)
         # The kernel asks about whole blocks, so the table has to reach the end of the last one.
-        ends = F.pad(self.ends, (0, -length % QUERY_BLOCK)).to(self.device)
+        ends = F.pad(self.ends, (0, -length % SPARSE_BLOCK)).to(self.device)
         return create_block_mask(lambda b, h, q, k: (k <= q) & (q < ends[k]), None, None, length, length, self.device)
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:

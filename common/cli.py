@@ -16,7 +16,7 @@ import torch.distributed as dist
 import transformers
 import tyro
 
-from common import ranks
+from common import heap, ranks
 from common.console import printable
 from common.errors import UserCodeError, UserError, brief, require
 
@@ -105,6 +105,8 @@ def _describe(error: Exception) -> str:
 def launch(main: Callable[[T], None], flags: type[T]) -> None:
     """Join the ranks, parse the command line into the dataclass `flags`, and run `main` on it."""
     transformers.utils.logging.disable_progress_bar()
+    if not torch.cuda.is_available():
+        heap.retain()
     try:
         ranks.start()
         try:

@@ -193,6 +193,7 @@ class OfflineTask:
         ]
         form.show(self.train[0][0].prompt)
         self.order = Order(len(self.train), seed)
+        self.longest_prompt = max(len(group[0].prompt.ids) for group in self.train + self.held_out)
         self.longest = max(len(e.prompt.ids) + len(e.ids) for group in self.train + self.held_out for e in group)
         self.fingerprint = fingerprint(self.train, lambda g: [(e.sequence, e.chosen, e.reward) for e in g])
         if all(len({episode.reward for episode in group}) == 1 for group in self.train):

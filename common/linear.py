@@ -20,7 +20,7 @@ def _applies(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` without autograd."""
     if _applies(x, weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
@@ -47,7 +47,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, packed: Tensor | No
         return F.linear(x, weight, bias)
     if torch.is_grad_enabled():
         return _Product.apply(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight if packed is None else packed, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight if packed is None else packed, bias, "none", [], "")
 
 
 class OneDnnLinear(nn.Linear):

@@ -83,7 +83,9 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
         model = getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks the weights into a form with no gradient
+            module.support_avx512bf16_for_cpu = (
+                False  # or bitsandbytes repacks the weights into a form with no gradient
+            )
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)

@@ -24,7 +24,8 @@ from common.probe import Probe, block_sparse_problem
 from common.sampler import Decoder, Sampler
 from common.tokenizer import Tokenizer
 
-DEFAULT_BUDGET = {"cpu": 1024, "cuda": 4096}
+# By default a pass has this much room beside the longest prompt, so that completions can share theirs.
+DEFAULT_ROOM = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Settings:
     """How a model is loaded and run. The scripts' flags of the same names describe them."""
 
     longest: int  # the most tokens that an episode can have
+    longest_prompt: int = 0
     temperature: float = 1.0
     micro_batch_tokens: int | None = None
     precision: str = "auto"
@@ -57,7 +59,7 @@ class Policy(nn.Module):
         frozen, source = source is not None, source or tokenizer.source
         self.source, self.tokenizer, self.settings = source, tokenizer, settings
         self.dtype = ranks.compute_dtype(settings.precision)
-        self.budget = settings.micro_batch_tokens or DEFAULT_BUDGET[ranks.device().type]
+        self.budget = settings.micro_batch_tokens or settings.longest_prompt + DEFAULT_ROOM[ranks.device().type]
         lora.check(source, settings.lora_rank)
         self.model = models.load(source, self.dtype if settings.load_in_4bit else None)
         adapted = lora.attach(self.model, source, settings.lora_rank, settings.lora_alpha)

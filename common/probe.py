@@ -23,7 +23,9 @@ WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sli
 
 
 def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    actual, expected = (logits.nan_to_num(torch.nan, neginf=0).clamp(min=-1e4) for logits in (actual, expected))  # banned tokens
+    actual, expected = (
+        logits.nan_to_num(torch.nan, neginf=0).clamp(min=-1e4) for logits in (actual, expected)
+    )  # banned tokens
     bound = tolerance * (expected.std() + expected.abs().max() / 100)
     return bool(((actual - expected).abs() <= bound).all())
 

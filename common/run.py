@@ -173,8 +173,15 @@ class Run:
         meter = Meter()
         # The second step is the first that is typical.
         tracing = self.profile and step == min(self.first + 1, self.steps)
-        with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
-            yield meter
+        try:
+            with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
+                yield meter
+            self._end_step(step, meter, profiler)
+        except BaseException:
+            self._close()  # so that the progress bar does not print over the message
+            raise
+
+    def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
         values = meter.result()
         with files.writing(self.folder):
             if profiler:
@@ -190,7 +197,6 @@ class Run:
             state["carried"] = {name: asdict(value) for name, value in self.carried.items()}
             checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
         if stop and step < self.steps:
-            self._close()
             say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
             ranks.barrier()
             sys.exit(128 + stop)
@@ -200,6 +206,7 @@ class Run:
             signal.signal(number, handler)
         if self.logs:
             self.logs.close()
+            self._lock.close()
 
     def finish(self) -> None:
         evaluations = self.logs.evaluations if self.logs else []
@@ -208,7 +215,6 @@ class Run:
         self._close()
         if self.logs:
             self.logs.show_samples()
-            self._lock.close()
         say(
             f"\nThe metrics are in {self.folder}"
             + (f", and the model is in {self.folder / 'model'}" if self.steps else "")

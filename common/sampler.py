@@ -44,7 +44,7 @@ class Sampler:
             with torch.no_grad():
                 for name, weight in borrowed.items():
                     weight.data = ranks.whole(self.source.get_parameter(name).detach().to(ranks.device(), self.dtype))
-                with linear.packed_weights(self.model) if self.pack else nullcontext():
+                with linear.packed_weights(self.model) if self.pack else nullcontext(), torch.inference_mode():
                     yield
         finally:
             for weight in borrowed.values():

@@ -45,7 +45,8 @@ class Task:
         self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
         form.show(self.train[0])
         self.order = Order(len(self.train), seed)
-        self.longest = form.tokenizer.source.context if env else max(len(p.ids) for p in prompts) + max_new_tokens
+        self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
+        self.longest = form.tokenizer.source.context if env else self.longest_prompt + max_new_tokens
         self.fingerprint = fingerprint(self.train, lambda p: (list(p.ids), p.gold, p.columns))
 
     def next_prompts(self, count: int) -> list[Prompt]:
