@@ -50,7 +50,7 @@ class Args:
     kl_coef: float = 0.0  # weight of the KL to the reference; 0 builds no reference
 
     steps: int = 30  # batches in the whole run; 0 only evaluates
-    prompts_per_step: int = 16  # groups, over all ranks
+    prompts_per_step: int = 8  # groups, over all ranks
     learning_rate: float = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
     warmup_steps: int = 0  # steps over which the rate rises to its peak
@@ -233,7 +233,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     flags = asdict(args)
     run = with_flags(flags, Run, "gpo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code))
+    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source = tokenizer.sibling(args.reference)
     task = with_flags(flags, OfflineTask, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)

@@ -381,7 +381,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     flags = asdict(args)
     run = with_flags(flags, Run, "grpo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code))
+    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source, teacher_source = tokenizer.sibling(args.reference), tokenizer.sibling(args.teacher)
     task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)

@@ -457,7 +457,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     flags = asdict(args)
     run = with_flags(flags, Run, "ppo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code))
+    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source = tokenizer.sibling(args.reference)
     task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)
@@ -472,7 +472,7 @@ def main(args: Args) -> None:
     trainable = [
         weight for weight in (*policy.model.parameters(), *policy.value_top.parameters()) if weight.requires_grad
     ]
-    head = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}
+    head: dict[str, Any] = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}
     optimizer = torch.optim.AdamW([{"params": trainable}, head], weight_decay=args.weight_decay, fused=True)
 
     scale, controller = ScoreScale(), KLController()

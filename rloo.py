@@ -344,7 +344,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     flags = asdict(args)
     run = with_flags(flags, Run, "rloo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code))
+    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source = tokenizer.sibling(args.reference)
     task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
     run.identify(dataset=task.fingerprint)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
@@ -67,7 +67,8 @@ class PackedLayout:
     @torch.compiler.disable
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave these two in float32
-        if self.block_sparse:
+        # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
+        if self.block_sparse and len(self.ends) > SPARSE_BLOCK:
             return self._sparse(q, k, v, scale, cap)
         if not torch.is_grad_enabled():
             return self._blockwise(q, k, v, scale, cap)
@@ -102,14 +103,27 @@ class PackedLayout:
 
     @cached_property
     def _block_mask(self) -> BlockMask:
+        """Which blocks of the row to compute, and which of those need no mask. No [T, T] table is made."""
         length = len(self.ends)
-        # The kernel asks about whole blocks, so the table has to reach the end of the last one.
-        ends = F.pad(self.ends, (0, -length % SPARSE_BLOCK)).to(self.device)
-        return create_block_mask(lambda b, h, q, k: (k <= q) & (q < ends[k]), None, None, length, length, self.device)
+        ends = F.pad(self.ends, (0, -length % SPARSE_BLOCK)).to(self.device)  # the kernel asks about whole blocks
+        earliest, latest = ends.view(-1, SPARSE_BLOCK).aminmax(dim=1)
+        keys = torch.arange(0, len(ends), SPARSE_BLOCK, device=self.device)
+        queries = keys[:, None]
+        full = (keys < queries) & (queries + SPARSE_BLOCK <= earliest)
+        mixed = (keys <= queries) & (queries < latest) & ~full
+        tables: list[Any] = []
+        for blocks in (mixed, full):
+            blocks = blocks[None, None].int()
+            tables += [blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()]
+        options: dict[str, Any] = {"BLOCK_SIZE": SPARSE_BLOCK, "seq_lengths": (length, length)}
+        options["mask_mod"] = lambda b, h, q, k: (k <= q) & (q < ends[k])
+        return BlockMask.from_kv_blocks(*tables, **options)
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         """One fused kernel that skips the blocks in which no query sees a key."""
-        kernel = _compiled_flex() if q.is_cuda else flex_attention
+        kernel: Any = _compiled_flex() if q.is_cuda else flex_attention
         capped = (lambda score, b, h, q, k: soft_cap(score, cap)) if cap else None
-        output: Any = kernel(q, k, v, score_mod=capped, block_mask=self._block_mask, scale=scale, enable_gqa=True)
+        # Prefill, scoring and training each need variants. Past the limit, the kernel would silently turn dense.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            output = kernel(q, k, v, score_mod=capped, block_mask=self._block_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2)

@@ -22,10 +22,9 @@ def arithmetic(held_out: bool) -> list[Row]:
             sum_ = f"{b} + {a}" if sign == "+" and rng.random() < 0.5 else f"{a} {sign} {b}"
             wrong = abs(answer + rng.choice([-10, -1, 1, 10]))
             wrong += wrong == answer
-            replies = [f"{sum_} = {answer}", f"{sum_} = {wrong}", f"To find {sum_}, we need to work step by step."]
-            rows.append(
-                {"question": f"What is {sum_}?", "answer": str(answer), "completions": replies, "rewards": [1, 0, 0]}
-            )
+            row: Row = {"question": f"What is {sum_}?", "answer": str(answer), "rewards": [1, 0, 0, 0]}
+            misses = [f"The answer is {wrong}.", f"{sum_} = {wrong}.", f"To find {sum_}, we need to work step by step."]
+            rows.append(row | {"completions": [f"The answer is {answer}.", *misses]})
     return rows
 
 

@@ -22,6 +22,7 @@ from common.tokenizer import Tokenizer, text_of
 
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256
+MAX_GOLD_CHARS = 100  # a longer gold answer is probably a worked solution with no marked result
 CHUNK_ROWS = 512
 
 
@@ -158,6 +159,9 @@ def load_prompts(
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     tally.report(len(prompts), "rows", columns)
+    if needs_gold and (wordy := [prompt.gold for prompt in prompts if len(prompt.gold) > MAX_GOLD_CHARS]):
+        mend = "Mark the final answer with #### or \\boxed{}, or name another --answer-column."
+        say(f"Warning: {len(wordy):,} gold answers are too long to match, such as {brief(wordy[0], 60)}. {mend}")
     return prompts
 
 

@@ -99,7 +99,10 @@ def decode_step(
 
 @cache
 def compiled_step() -> Callable[..., Tensor]:
-    return torch.compile(decode_step, dynamic=True)
+    from torch.fx.experimental import _config as shapes
+
+    # Otherwise sizes that happen to be equal at first are taken to be equal always, and the step compiles again.
+    return shapes.patch(use_duck_shape=False)(torch.compile(decode_step, dynamic=True))  # type: ignore[attr-defined]
 
 
 class SharedDecoder:
@@ -142,7 +145,8 @@ class SharedDecoder:
         return max(2, 1 << (rows - 1).bit_length()) if self.static else rows
 
     def _prefill(self, contexts: list[tuple[int, ...]], budget: int, block_sparse: bool) -> Tensor:
-        device, last = self.model.device, {}
+        device = self.model.device
+        last: dict[int, Tensor] = {}
         for part in plan([Episode(Prompt(c), ids=[0], chosen=[True]) for c in contexts], budget, 1, packed=True):
             tree = merge([list(contexts[i]) for i in part])
             paths = nn.utils.rnn.pad_sequence(tree.paths, batch_first=True).to(device)
@@ -184,10 +188,11 @@ class SharedDecoder:
             self.logits = compiled_step()(*inputs)[: len(self.live)]
         else:
             if (rows, length) not in self.graphs:
+                self.graphs.clear()  # old shapes never return
                 compiled_step()(*inputs)  # compiles and warms up; running a step twice does no harm
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                    self.graphs = {(rows, length): (graph, compiled_step()(*inputs))}  # old shapes never return
+                    self.graphs[rows, length] = graph, compiled_step()(*inputs)
             graph, logits = self.graphs[rows, length]
             graph.replay()
             self.logits = logits[: len(self.live)]

@@ -18,8 +18,10 @@ def writing(what: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError, CheckpointException) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        # torch.save hides a failed write behind a complaint about the file's position.
+        reason = "the file system took only part of it" if "unexpected pos" in str(cause) else brief(cause)
         mend = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
-        raise UserError(f"Cannot write {what}: {brief(cause.__context__ or cause)}. {mend}") from None
+        raise UserError(f"Cannot write {what}: {reason}. {mend}") from None
 
 
 def sync(path: Path) -> None:

@@ -69,6 +69,10 @@ def _parse(row: Row, shape: str, columns: Columns | None) -> tuple[Content, list
         contents = [_without_prompt(content, prompt) for content in contents]
     else:
         prompt = _shared_start(*contents)
+        require(
+            prompt,
+            f'the pair shares no start to serve as its prompt. Name one of {brief(list(row))} as --prompt "{{column}}"',
+        )
         contents = [content[len(prompt) :] for content in contents]
     return prompt, contents, [_score(score) for score in scores]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +18,26 @@ def _applies(x: Tensor, weight: Tensor) -> bool:
     return ENABLED and plain and x.numel() > 0
 
 
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.plainrl.product(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+@cache
+def _register_for_compiling() -> None:
+    """The compiler accepts oneDNN's operator only with constant weights, so hide it in one of our own."""
+
+    @torch.library.custom_op("plainrl::product", mutates_args=())
+    def operator(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+    operator.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` without autograd."""
-    if _applies(x, weight):
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    return _onednn(x, weight, bias) if _applies(x, weight) else F.linear(x, weight, bias)
 
 
 class _Product(torch.autograd.Function):
@@ -47,7 +63,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, packed: Tensor | No
         return F.linear(x, weight, bias)
     if torch.is_grad_enabled():
         return _Product.apply(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight if packed is None else packed, bias, "none", [], "")
+    return _onednn(x, weight if packed is None else packed, bias)
 
 
 class OneDnnLinear(nn.Linear):
@@ -68,6 +84,7 @@ class OneDnnConv1D(Conv1D):
 
 def use_onednn(model: nn.Module) -> None:
     """Reroute the model's linear layers. Its parameters and their names stay as they are."""
+    _register_for_compiling()
     faster: dict[type, type] = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
     for module in model.modules():
         if ENABLED and type(module) in faster:

@@ -7,12 +7,14 @@ A tile's softmax input is `z = inner * logit`, or `z = outer * tanh(inner * logi
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from common import ranks
+from common.console import say
+from common.errors import brief
 from common.linear import product
 
 # Logits in a tile: on a CPU few enough to stay in the cache, on a GPU enough to hide the kernel launches.
@@ -58,10 +60,16 @@ def tile_gradient(logits: Tensor, targets: Tensor, terms: Tensor, inner: float, 
 
 @cache
 def tile_functions(device_type: str) -> TileFunctions:
-    if device_type == "cuda" and find_spec("triton"):
-        from common import kernels
+    if device_type == "cuda":
+        try:
+            from common import kernels
 
-        return kernels.tile_stats, kernels.tile_gradient
+            # Triton can be installed and still unable to launch, as on an image without a C compiler.
+            logits = torch.zeros(1, 16, device=ranks.device())
+            kernels.tile_stats(logits, logits[:, 0].long(), 1.0, None)
+            return kernels.tile_stats, kernels.tile_gradient
+        except Exception as error:
+            say(f"Log-probabilities use plain torch, because the Triton kernels failed: {brief(error)}")
     return tile_stats, tile_gradient
 
 

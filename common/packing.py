@@ -43,7 +43,8 @@ def merge(sequences: Sequence[list[int]]) -> Tree:
     ids: list[int] = []
     positions: list[int] = []
     ends = torch.zeros(sum(map(len, sequences)), dtype=torch.long)
-    path, previous = ends[:0], []
+    previous: list[int] = []
+    path = ends[:0]
     paths = [path] * len(sequences)
     # In sorted order, no earlier sequence shares more with this one than the one just before it.
     for i in sorted(range(len(sequences)), key=sequences.__getitem__):

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -46,9 +45,16 @@ def image_inputs(
 def logits_and_hidden(model: PreTrainedModel, inputs: dict[str, Tensor], predictors: Tensor) -> tuple[Tensor, Tensor]:
     """The model's logits [n, V] at the predictors, and what its output layer read there [n, hidden]."""
     seen: list[Tensor] = []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-        logits = model(**inputs, use_cache=False).logits
-    return logits.flatten(0, 1)[predictors].float(), (seen[-1] if seen else logits[..., :0]).flatten(0, 1)[predictors]
+
+    def only_predictors(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+        seen.append(args[0].flatten(0, 1)[predictors])
+        return seen[-1][None]
+
+    with model.get_output_embeddings().register_forward_pre_hook(only_predictors):
+        logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
+    if not seen:  # the model reads that layer's weight without calling it
+        return logits[predictors].float(), logits[predictors, :0]
+    return logits.float(), seen[-1]
 
 
 class PaddedDecoder:

@@ -95,6 +95,10 @@ class Policy(nn.Module):
             say(f"{name} takes the padded path, because {reason}.{slow}{idle}")
         elif not quiet:
             say(f"{name} takes the fast path.")
+        rope = getattr(self.source.text_config, "rope_parameters", None) or {}
+        switch = rope.get("original_max_position_embeddings") or self.source.context
+        if rope.get("rope_type") == "longrope" and settings.longest > switch:
+            say(f"Warning: {name} rescales its positions in any pass past {switch} tokens, so batching matters.")
         if self.fast and ranks.device().type == "cuda":
             problem = block_sparse_problem(self.source.text_config, ranks.device(), self.dtype)
             self.block_sparse = problem is None

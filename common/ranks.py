@@ -1,6 +1,8 @@
 """The processes of a run. Without a process group, every function here acts as on a single rank."""
 
 import os
+import time
+import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
@@ -24,8 +26,26 @@ def store() -> dist.Store:
     if "RANK" not in os.environ:
         return dist.HashStore()
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    # torchrun keeps its store across restarts, and the dead workers' addresses with it.
-    return dist.PrefixStore(f"plainrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    return dist.PrefixStore(_fresh_prefix(shared, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])), shared)
+
+
+def _fresh_prefix(shared: dist.Store, rank: int, ranks: int) -> str:
+    """Agree on keys that no earlier attempt has used.
+
+    torchrun keeps its store across restarts, and the dead workers' addresses with it. Its count of restarts
+    cannot serve, since each node keeps its own.
+    """
+    mine = uuid.uuid4().hex
+    if rank:
+        shared.set(f"question/{rank}", mine)
+        prefix = shared.get(f"answer/{mine}").decode()
+        shared.set(f"{prefix}/heard/{rank}", "yes")
+        return prefix
+    for other in range(1, ranks):
+        while not shared.check([f"{mine}/heard/{other}"]):  # the question on record may be a dead worker's
+            shared.set(f"answer/{shared.get(f'question/{other}').decode()}", mine)
+            time.sleep(0.002)
+    return mine
 
 
 def start() -> None:

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from common.console import say
 from common.errors import UserError, brief, import_extra, require
@@ -45,7 +45,7 @@ def _encoding(head: bytes) -> str:
 def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
     """The file's lines, whatever its compression, encoding and line ends."""
     with path.open("rb") as raw:
-        stream: BinaryIO | Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         encoding = _encoding(stream.peek(1024)[:1024])
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "utf-8" else "strict")
         told = False

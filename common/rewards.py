@@ -155,7 +155,7 @@ class Rewards:
             fits = isinstance(result, list | tuple) and len(result) == len(episodes)
             require(
                 fits,
-                f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return a list with one for each.",
+                f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return one for each.",
             )
             for i, (episode, item) in enumerate(zip(episodes, result, strict=True)):
                 tokens = _per_token(reward.name, item, episode.length)

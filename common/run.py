@@ -6,10 +6,10 @@ import json
 import os
 import signal
 import sys
-import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,16 @@ from common.policy import Policy
 
 OWN_FILES = ("config.json", "checkpoints", "model", *JOURNALS)
 # A checkpoint means nothing under other values of these flags.
-FIXED_FLAGS = ("lora_rank", "lora_alpha", "load_in_4bit", "train_layers", "value_layers", "reference", "seed")
+FIXED_FLAGS = (
+    "lora_rank",
+    "lora_alpha",
+    "load_in_4bit",
+    "train_layers",
+    "value_layers",
+    "reference",
+    "teacher",
+    "seed",
+)
 
 
 def _versions() -> dict[str, str]:
@@ -58,9 +67,10 @@ class Run:
         """Check the folder. Nothing is written before `start`, so a mistyped flag leaves nothing behind."""
         self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
         self.resume, self.save_rollouts, self.profile, self.track = resume, save_rollouts, profile, track
-        name, run_id = ranks.gather([(time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:8])])[0]
-        self.folder = Path(output_dir or f"runs/{script}-{name}-{run_id[:4]}").expanduser()
+        self.started, run_id = ranks.gather([(datetime.now(), uuid.uuid4().hex[:8])])[0]
+        self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
         facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions()}
+        facts["started"] = self.started.isoformat()
         self.config: dict[str, Any] = json.loads(json.dumps(flags | facts))
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
@@ -79,7 +89,8 @@ class Run:
     def _read_previous(self) -> None:
         try:
             self.previous = json.loads((self.folder / "config.json").read_text())
-            self.config["id"] = self.previous["id"]
+            self.config |= {name: self.previous[name] for name in ("id", "started")}
+            self.started = datetime.fromisoformat(self.previous["started"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
         for name in ("script", *FIXED_FLAGS):
@@ -131,7 +142,9 @@ class Run:
                 self._claim()
         ranks.barrier()
         found = checkpoints.newest(self.folder / "checkpoints")
-        state = found[1] if found else {"step": 0, "journals": {}, "carried": {}}
+        finished = not found and (self.folder / "model").exists()
+        require(not finished, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
+        state: dict[str, Any] = found[1] if found else {"step": 0, "journals": {}, "carried": {}}
         self.first = state["step"] + 1
         same = len(set(ranks.gather([self.first]))) == 1
         require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
@@ -193,7 +206,7 @@ class Run:
         stop = max(ranks.gather([self.signal]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
             with files.writing(self.folder):
-                state = {"step": step, "journals": self.logs.sync() if self.logs else {}}
+                state: dict[str, Any] = {"step": step, "journals": self.logs.sync() if self.logs else {}}
             state["carried"] = {name: asdict(value) for name, value in self.carried.items()}
             checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
         if stop and step < self.steps:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -49,9 +50,16 @@ def _fingerprint(tokenizer: Any) -> str:
 
 class Tokenizer:
     def __init__(
-        self, source: Source, *, chat_template: bool = True, stop: Sequence[str] = (), processor_options: str = ""
+        self,
+        source: Source,
+        *,
+        chat_template: bool = True,
+        stop: Sequence[str] = (),
+        processor_options: str = "",
+        now: datetime | None = None,
     ) -> None:
-        self.source, self.stop = source, stop
+        """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
+        self.source, self.stop, self.now = source, stop, now or datetime.now()
         self.processor = None
         self.placeholder_ids: list[int] = []  # never sampled: with no image behind one, the model would fail
         require(source.kind == "image-text" or not processor_options, "--processor-options needs an image-text model.")
@@ -70,6 +78,12 @@ class Tokenizer:
         with contextlib.suppress(OSError, ValueError):
             ends.append(GenerationConfig.from_pretrained(source.base).eos_token_id)
         self.stop_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
+        with contextlib.suppress(UserError):
+            # Base models often have a chat template whose end of turn is in none of those lists.
+            written = self._after_reply([])
+            special = {i for i, token in self.inner.added_tokens_decoder.items() if token.special}
+            if not set(written) & set(self.stop_ids):
+                self.stop_ids += [i for i in written if i in special][:1]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,6 +108,7 @@ class Tokenizer:
         """The text from which the model goes on. It continues a last message that is the assistant's."""
         if not self.templated:
             return "\n".join(text_of(message) for message in messages)
+        parts: list[Any]
         if self.processor:
             parts = [
                 m["content"] if isinstance(m["content"], list) else [{"type": "text", "text": text_of(m)}]
@@ -105,7 +120,9 @@ class Tokenizer:
         prefilled = messages[-1]["role"] == "assistant"
         options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
         try:
-            return self._templater.apply_chat_template(messages, tokenize=False, **options)
+            return self._templater.apply_chat_template(
+                messages, tokenize=False, strftime_now=self.now.strftime, **options
+            )
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"the model's chat template refused the messages: {brief(error)}") from None
 

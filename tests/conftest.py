@@ -6,7 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-if not torch.cuda.is_available():
+# The suite starts more ranks than most machines have GPUs, so only the processes of test_gpu.py get to see one.
+if not os.environ.get("PLAINRL_ON_GPU"):
+    os.environ["PLAINRL_GPUS"] = os.environ.get(
+        "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
+    )
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers first imports it
 
 import tiny  # noqa: E402

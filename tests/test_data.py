@@ -227,4 +227,20 @@ def test_built_in_tasks_hold_problems_out_and_have_right_answers():
     for row in arithmetic(False):
         a, sign, b = re.search(r"(\d+) (.) (\d+)", row["question"]).groups()
         assert int(row["answer"]) == int(a) + int(sign + b) >= 0
-        assert [text.endswith(f"= {row['answer']}") for text in row["completions"]] == [True, False, False]
+        assert [text.endswith(f" {row['answer']}.") for text in row["completions"]] == row["rewards"]
+
+
+def test_the_templates_end_of_turn_stops_a_base_model(tmp_path):
+    folder = tiny.build("llama", tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    assert set(Tokenizer(Source(folder)).stop_ids) == {tiny.VOCABULARY["</s>"], tiny.VOCABULARY["<end>"]}
+
+
+def test_a_solution_without_a_marked_answer_earns_a_warning(load, capsys):
+    load([{"prompt": "a", "solution": "first add, then carry. " * 9}], needs_gold=True)
+    assert "1 gold answers are too long" in capsys.readouterr().out
+
+
+def test_a_pair_with_an_unusual_prompt_column_is_refused(load):
+    with pytest.raises(UserError, match="instruction.*--prompt"):
+        load([{"instruction": "a", "chosen": "yes", "rejected": "no"}], groups=True)

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+import tiny
 from support import (
     ENV,
     ROOT,
@@ -77,7 +78,7 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(flags, unbroken):
         [sys.executable, *command("ppo", **flags)], preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     )
     assert result.returncode == 1
-    assert "Cannot write" in result.stderr and "File too large" in result.stderr and "Traceback" not in result.stderr
+    assert "Cannot write" in result.stderr and "disk is full" in result.stderr and "Traceback" not in result.stderr
     assert saved(flags["output_dir"]) == [2]
     assert_same_run(train("ppo", **flags), unbroken, 6)
     assert saved(flags["output_dir"]) == [6]
@@ -207,3 +208,17 @@ def test_a_newer_format_is_refused(flags, copied):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         train("ppo", **flags)
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_started_over(flags, copied, unbroken):
+    shutil.rmtree(copied / "checkpoints")
+    with pytest.raises(UserError, match="finished run"):
+        train("ppo", **flags)
+    assert metrics(copied) == metrics(unbroken)
+
+
+def test_a_template_that_writes_the_time_does_not_prevent_a_resume(small, tmp_path):
+    clock = tiny.make_tokenizer("{{ strftime_now('%f') }}" + tiny.TEMPLATE)
+    flags = small("grpo", model=tiny.build("llama", tmp_path, tokenizer=clock), resume=True)
+    train("grpo", **flags)
+    assert len(metrics(train("grpo", **flags | {"steps": 3}))) == 3

@@ -36,10 +36,8 @@ def matrix(rows):
 
 
 def check(expected, tolerance=1e-7, **actual):
-    for name, value in expected.items():
-        torch.testing.assert_close(
-            flat(actual[name]), flat(value), rtol=tolerance, atol=tolerance, msg=lambda m: name + m
-        )  # noqa: B023
+    ours, theirs = ({name: flat(values[name]) for name in expected} for values in (actual, expected))
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def tokens(inputs):

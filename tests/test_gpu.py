@@ -1,28 +1,27 @@
-"""The lines that run only on CUDA. With a GPU, test_logprobs.py also runs the Triton kernels on it."""
+"""The lines that run only on CUDA, each test in processes of its own."""
 
+import os
 import sys
 
 import naive
 import pytest
-import torch
-import transformers
-from support import SCRIPTS, command, execute, metrics, torchrun
+from support import ROOT, SCRIPTS, command, execute, metrics, torchrun
 
-from common.probe import block_sparse_problem
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPUS = os.environ.get("PLAINRL_GPUS", "")
+ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
+pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 
 def run(launcher, script, flags):
-    result = execute([*launcher, *command(script, **flags)])
+    result = execute([*launcher, *command(script, **flags)], ON_GPU)
     assert result.returncode == 0, result.stderr[-3000:]
+    assert "uses the plain attention kernel" not in result.stdout and "use plain torch" not in result.stdout
     return metrics(flags["output_dir"])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_block_sparse_attention(dtype):
-    config = transformers.Qwen2Config(hidden_size=896, num_attention_heads=14, num_key_value_heads=2)
-    assert block_sparse_problem(config, torch.device("cuda"), dtype) is None
+def test_triton_kernels():
+    result = execute([sys.executable, "-m", "pytest", ROOT / "tests/test_logprobs.py"], ON_GPU)
+    assert result.returncode == 0, result.stdout[-3000:]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -37,7 +36,7 @@ def test_float32_gradient(small, script):
 )
 def test_bfloat16_on_every_gpu(small, options):
     flags = small("grpo", "qwen3", precision="bfloat16", **options)
-    run(torchrun(torch.cuda.device_count()), "grpo", flags)
-    rows = run(torchrun(torch.cuda.device_count()), "grpo", flags | {"resume": True, "steps": 3})
+    run(torchrun(len(GPUS.split(","))), "grpo", flags)
+    rows = run(torchrun(len(GPUS.split(","))), "grpo", flags | {"resume": True, "steps": 3})
     assert [row["step"] for row in rows] == [1, 2, 3]
     assert all(row["sampler_gap"] < 0.2 and row["grad_norm"] > 0 for row in rows)

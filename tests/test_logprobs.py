@@ -80,7 +80,8 @@ for kernel, arch, dtype, capped in itertools.product(
     (kernels.stats_kernel, kernels.gradient_kernel), (80, 90), ("*fp32", "*bf16"), (False, True)
 ):
     types = [dtype, "i32", "i32", "*i64", "*fp32", "fp32", "fp32", "constexpr", "constexpr"]
-    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types)), {"CAPPED": capped, "BLOCK": kernels.BLOCK})
+    constants = {"CAPPED": capped, "BLOCK": kernels.BLOCK}
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants)
     built = triton.compile(source, target=GPUTarget("cuda", arch, 32))
     print(len(built.asm["cubin"]) > 0 and f"sm_{arch}" in built.asm["ptx"])
 """

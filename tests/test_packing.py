@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 from transformers import Gemma2Config
 
 from common.attention import PackedLayout
@@ -39,6 +40,16 @@ def test_packed_attention_is_causal_attention_on_each_sequence(seed, cap):
         scores = q[0, :, path] @ keys.mT * 0.4
         scores = (cap * (scores / cap).tanh() if cap else scores) + torch.full(scores.shape[1:], -torch.inf).triu(1)
         torch.testing.assert_close(output[path], (scores.softmax(2) @ values).transpose(0, 1))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_block_table_equals_the_one_that_torch_derives_from_the_mask(seed):
+    rng = random.Random(seed)
+    ends = merge([[0] * 300 + [i // 2] * rng.randint(1, 400) + [i] * rng.randint(1, 200) for i in range(5)]).ends
+    ours = PackedLayout(ends, ends.device)._block_mask
+    theirs = create_block_mask(ours.mask_mod, None, None, len(ends), len(ends), "cpu")
+    torch.testing.assert_close(ours.to_dense(), theirs.to_dense())
+    torch.testing.assert_close(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
 
 
 def test_the_block_sparse_kernel_passes_its_check_and_a_wrong_mask_fails_it(monkeypatch):

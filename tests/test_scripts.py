@@ -86,7 +86,9 @@ def test_whatever_with_flags_fills_is_a_flag():
     for module, makers in ((grpo, [Run, Tokenizer, PromptFormat, Task, Settings]), (gpo, [OfflineTask])):
         for make in makers:
             names = {p.name for p in inspect.signature(make).parameters.values() if p.kind == p.KEYWORD_ONLY}
-            assert names - {"longest", "longest_prompt"} <= {field.name for field in dataclasses.fields(module.Args)}
+            assert names - {"longest", "longest_prompt", "now"} <= {
+                field.name for field in dataclasses.fields(module.Args)
+            }
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

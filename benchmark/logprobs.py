@@ -1,0 +1,76 @@
+"""The log-probability path alone, forward and backward: `python -m benchmark.logprobs`."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import tyro
+
+from benchmark.measure import RESULTS, ROOT, Results, flags, publish
+from common import linear, logprobs, ranks
+
+
+@dataclass
+class Args:
+    tokens: int = 8192
+    vocabulary: int = 151_936
+    hidden: int = 896
+    results: Path = RESULTS  # runs that this folder holds already are not made again
+    only: str | None = None  # measure one method in this process and print its figures
+
+
+def measure(args: Args) -> dict[str, float]:
+    device, dtype, gpu = ranks.device(), ranks.compute_dtype("auto"), torch.cuda.is_available()
+    hidden = torch.randn(args.tokens, args.hidden, device=device, dtype=dtype, requires_grad=True)
+    weight = torch.empty(args.vocabulary, args.hidden, device=device, dtype=dtype).normal_(std=0.05).requires_grad_()
+    targets = torch.randint(args.vocabulary, (args.tokens,), device=device)
+
+    def peak() -> int:
+        return torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def forward() -> torch.Tensor:
+        if args.only in ("log_softmax", "log_softmax with oneDNN"):
+            linear.ENABLED &= args.only != "log_softmax"
+            return linear._forward(hidden, weight, None, None).float().log_softmax(1).gather(1, targets[:, None])
+        functions = (logprobs.tile_stats, logprobs.tile_gradient) if args.only == "tiles in torch" else None
+        return logprobs.from_hidden(hidden, weight, None, targets, functions=functions)[0]
+
+    before = peak()
+    for _ in range(3 if gpu else 1):  # on a GPU, the first passes compile and warm up
+        weight.grad = hidden.grad = None
+        start = time.perf_counter()
+        forward().sum().backward()
+        if gpu:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+    return {"seconds": seconds, "extra_gib": (peak() - before - weight.nbytes) / 2**30}
+
+
+def in_fresh_process(args: Args, method: str) -> dict[str, float]:
+    words = flags(tokens=args.tokens, vocabulary=args.vocabulary, hidden=args.hidden, only=method)
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmark.logprobs", *words], cwd=ROOT))
+
+
+def main(args: Args) -> None:
+    results, rows = Results(args.results / "logprobs.json"), []
+    gpu = torch.cuda.is_available()
+    for method in (
+        "log_softmax",
+        *(["tiles in torch", "tiles in Triton"] if gpu else ["log_softmax with oneDNN", "tiles in torch"]),
+    ):
+        figures = results.get(
+            f"{method} {args.tokens}x{args.vocabulary}x{args.hidden}", partial(in_fresh_process, args, method)
+        )
+        rows.append([method, f"{figures['seconds']:.3g}", f"{figures['extra_gib']:.2f}"])
+    publish(args.results, "logprobs", ["Method", "Seconds", "Peak GiB beyond the weights and their gradient"], rows)
+
+
+if __name__ == "__main__":
+    args = tyro.cli(Args)
+    print(json.dumps(measure(args))) if args.only else main(args)

@@ -1,0 +1,169 @@
+"""plainrl against TRL, one after the other in fresh processes: `python -m benchmark.speed`."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+from transformers import AutoModelForCausalLM
+
+from benchmark import logprobs, random_model
+from benchmark.measure import RESULTS, Results, flags, publish, speed
+from benchmark.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k, write_prompts
+from common import linear, ranks
+from common.models import Source, decoder_layers
+from common.tokenizer import Tokenizer
+
+
+@dataclass
+class Args:
+    gsm8k: str = "openai/gsm8k"  # hub id, or the path of GSM8K's train.jsonl
+    model: str = MODEL  # hub id, folder, or random:qwen2.5-0.5b for that shape with no download
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    trainers: tuple[str, ...] = ("trl", "plainrl")
+    prompts_per_step: int = 2
+    group_size: int = 8
+    steps: int = 2  # timed steps in a run, from the first
+    repeats: int = 3  # runs, each with its own prompts and seed
+    micro_batches: tuple[int, ...] = (1, 2, 4, 8)  # sizes to try for TRL
+    results: Path = RESULTS  # runs that this folder holds already are not made again
+
+
+def run(args: Args, name: str, trainer: str, repeat: int, steps: int, **extra: object) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "prompts.jsonl")
+        write_prompts(data, read_gsm8k(args.gsm8k), workload, steps * args.prompts_per_step, repeat)
+        settings = dict(
+            steps=steps,
+            prompts_per_step=args.prompts_per_step,
+            group_size=args.group_size,
+            max_new_tokens=workload.max_new_tokens,
+            kl_coef=workload.kl_coef,
+            learning_rate=1e-6,
+            seed=repeat,
+        )
+        if trainer == "trl":
+            command = ["-m", "benchmark.trl_peer", "--script", workload.script, "--reward", workload.reward]
+        else:
+            command = [f"{workload.script}.py", "--reward", f"benchmark/workloads.py:{workload.reward}"]
+        return speed(command + flags(model=args.model, dataset=data, **settings | extra)) | {"flags": settings | extra}
+
+
+def tune_trl(args: Args, results: Results, name: str) -> dict[str, Any]:
+    """TRL's fastest setting, from one step at each micro-batch size and one with continuous batching."""
+
+    def trial(**setting: Any) -> dict[str, Any]:
+        key = f"{name} trl trial {' '.join(flags(**setting))}"
+        return results.get(key, partial(run, args, name, "trl", 0, 1, **setting))
+
+    def training_seconds(size: int) -> float:
+        # The size changes nothing in sampling, so leave that phase's noise out of the choice.
+        figures = trial(micro_batch=size)
+        return figures["step_seconds"] - figures["sample_seconds"]
+
+    best = {"micro_batch": min(args.micro_batches, key=training_seconds)}
+    return max(best, best | {"continuous_batching": True}, key=lambda setting: trial(**setting)["tokens_per_second"])
+
+
+def matmul_limit() -> float:
+    """The best of several large products, through PyTorch's default and through ours, in FLOP/s."""
+    size = 8192 if torch.cuda.is_available() else 2048
+    a, b = torch.randn(2, size, size, device=ranks.device(), dtype=ranks.compute_dtype("auto"))
+    seconds = []
+    products: list[Any] = [torch.matmul, linear.product]
+    for multiply in products * 10:
+        start = time.perf_counter()
+        multiply(a, b)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def needed_flops(args: Args, name: str, repeat: int, figures: dict[str, Any]) -> float:
+    """The linear layers' work in a run, with each prompt computed once a pass and no skippable group trained."""
+    tokenizer = Tokenizer(Source(args.model))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tokenizer.source.config)
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(weight.numel() for weight in decoder_layers(model).parameters())
+    count = figures["flags"]["steps"] * figures["flags"]["prompts_per_step"]
+    rows = prompt_rows(read_gsm8k(args.gsm8k), WORKLOADS[name], count, repeat)
+    prompt_tokens = sum(len(tokenizer.encode(tokenizer.render(row["prompt"]))) for row in rows)
+    # Sampling, then forward and backward; a KL term adds the reference and leaves nothing to skip.
+    passes = 1 + (4 if WORKLOADS[name].kl_coef else 3 * (1 - figures["constant_groups"]))
+    return 2 * passes * (prompt_tokens * body + figures["completion_tokens"] * (body + head))
+
+
+def report(args: Args, results: Results) -> None:
+    limit = results.get("matrix-multiply limit", matmul_limit)
+    headline, detail = [], []
+    for name in args.workloads:
+        summary = {}
+        for trainer in args.trainers:
+            runs = [results.data["runs"][f"{name} {trainer} {repeat}"] for repeat in range(args.repeats)]
+            steps = [run["flags"]["steps"] for run in runs]
+            seconds, sampling = (
+                np.dot([run[key] for run in runs], steps) for key in ("step_seconds", "sample_seconds")
+            )
+            rate, peak = sum(run["completion_tokens"] for run in runs) / seconds, max(run["peak_gib"] for run in runs)
+            share = sum(needed_flops(args, name, repeat, run) for repeat, run in enumerate(runs)) / seconds / limit
+            setting = {
+                key: value for key, value in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")
+            }
+            each = ", ".join(f"{run['tokens_per_second']:.1f}" for run in runs)
+            split = [f"{value / sum(steps):.1f}" for value in (sampling, seconds - sampling)]
+            detail.append([name, " ".join([trainer, *flags(**setting)]), each, *split, f"{share:.0%}"])
+            summary[trainer] = rate, peak
+        if len(summary) == 2:
+            (theirs, their_peak), (ours, our_peak) = summary["trl"], summary["plainrl"]
+            headline.append(
+                [
+                    name,
+                    f"{theirs:.1f}",
+                    f"{ours:.1f}",
+                    f"**{ours / theirs:.1f}×**",
+                    f"{their_peak:.2f}",
+                    f"{our_peak:.2f}",
+                ]
+            )
+    publish(
+        args.results,
+        "speed",
+        ["Workload", "TRL, tokens/s", "plainrl", "Speed-up", "TRL, peak GiB", "plainrl"],
+        headline,
+    )
+    header = [
+        "Workload",
+        "Trainer",
+        "Tokens/s in each repeat",
+        "Sampling, s a step",
+        "The rest",
+        f"Share of {limit / 1e9:.0f} GFLOP/s",
+    ]
+    publish(args.results, "speed-detail", header, detail)
+
+
+def main(args: Args, scratch: Path) -> None:
+    if args.model.startswith("random:"):
+        texts = (row["question"] + row["answer"] for row in read_gsm8k(args.gsm8k))
+        args.model = random_model.build(args.model.removeprefix("random:"), texts, scratch)
+    results = Results(args.results / "speed.json")
+    for repeat in range(args.repeats):
+        for name in args.workloads:
+            for trainer in args.trainers:
+                key = f"{name} {trainer} {repeat}"
+                setting = tune_trl(args, results, name) if trainer == "trl" and key not in results.data["runs"] else {}
+                results.get(key, partial(run, args, name, trainer, repeat, args.steps, **setting))
+    report(args, results)
+    if torch.cuda.is_available():
+        logprobs.main(logprobs.Args(results=args.results))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(tyro.cli(Args), Path(folder))

@@ -1,0 +1,39 @@
+"""Run a script with one optimisation switched off: `python -m benchmark.without NAME grpo.py --flags`."""
+
+import runpy
+import sys
+from contextlib import nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from common import linear, logprobs
+from common.policy import Policy
+
+_micro_batches, _AdamW = Policy.micro_batches, torch.optim.AdamW
+
+
+def _whole_logits(hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, **_: Any) -> Any:
+    return logprobs.from_logits(linear._forward(hidden, weight, bias, None).float(), targets)
+
+
+SWITCHES: dict[str, dict[str, Any]] = {
+    "onednn": {"common.linear.ENABLED": False},
+    "packed-weights": {"common.linear.packed_weights": lambda model: nullcontext()},
+    "shared-prefixes": {f"common.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
+    "dropping-rows": {
+        "common.decoding.SharedDecoder._rounded": lambda self, rows: len(self.state) if hasattr(self, "state") else rows
+    },
+    "tiled-logprobs": {"common.logprobs.from_hidden": _whole_logits},
+    "skipping": {
+        "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
+    },
+    "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
+}
+
+if __name__ == "__main__":
+    for target, replacement in SWITCHES[sys.argv[1]].items():
+        patch(target, replacement).start()
+    sys.argv = sys.argv[2:]
+    runpy.run_path(sys.argv[0], run_name="__main__")

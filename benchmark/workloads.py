@@ -1,0 +1,60 @@
+"""The prompts, batch and rewards that every trainer in the speed benchmark gets."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.answers import gold_answer, is_correct
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    script: str
+    worked_examples: int  # solved problems written before each question
+    max_new_tokens: int
+    kl_coef: float
+    reward: str  # a function of this file
+
+
+WORKLOADS = {
+    "grpo-short": Workload("grpo", 0, 256, 0.04, "varied"),
+    "grpo-long": Workload("grpo", 3, 32, 0.04, "varied"),
+    "grpo-gsm8k": Workload("grpo", 0, 256, 0.0, "correct"),
+    "rloo-short": Workload("rloo", 0, 256, 0.04, "varied"),
+}
+
+
+def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Differs within every group, so that no trainer can skip one."""
+    return [zlib.crc32(str(list(ids)).encode()) / 2**32 for ids in completion_ids]
+
+
+def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
+    """The built-in `answer` reward, in a form that TRL can call too."""
+    pairs = zip(completions, answer, strict=True)
+    return [float(is_correct(reply[-1]["content"], gold_answer(gold))) for reply, gold in pairs]
+
+
+def read_gsm8k(source: str) -> list[dict[str, str]]:
+    if Path(source).is_file():
+        return [json.loads(line) for line in Path(source).read_text().splitlines()]
+    from datasets import load_dataset
+
+    return list(load_dataset(source, "main", split="train"))
+
+
+def prompt_rows(rows: list[dict[str, str]], workload: Workload, count: int, repeat: int) -> list[dict[str, Any]]:
+    """Exactly the prompts that a run consumes, so the order in which a trainer draws them does not matter."""
+    shots = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[-3:][: workload.worked_examples])
+    return [
+        {"prompt": [{"role": "user", "content": shots + row["question"]}], "answer": row["answer"]}
+        for row in rows[repeat * count : (repeat + 1) * count]
+    ]
+
+
+def write_prompts(path: Path, rows: list[dict[str, str]], workload: Workload, count: int, repeat: int) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in prompt_rows(rows, workload, count, repeat)))

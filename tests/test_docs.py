@@ -1,0 +1,96 @@
+"""The manual's flags, links and commands work, and so does an installed copy."""
+
+import dataclasses
+import importlib
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+import tyro
+from support import ROOT, SCRIPTS, command, execute, function, metrics, torchrun, train
+from torch.distributed.run import get_args_parser
+
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+COMMANDS = [
+    (match[1], shlex.split(match[2], comments=True))
+    for text in PAGES.values()
+    for match in re.finditer(r"^torchrun.* (grpo|rloo|ppo|gpo)\.py(.*)$", text, re.M)
+]
+
+
+def test_every_flag_in_the_docs_exists():
+    modules = [*SCRIPTS, *(f"benchmark.{name}" for name in ("speed", "studies", "logprobs", "learning"))]
+    fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
+    known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in fields if field.type is bool}
+    known = {flag.replace("_", "-") for flag in known} | set(re.findall(r"--[\w-]+", get_args_parser().format_help()))
+    for path, text in PAGES.items():
+        text = re.sub(r"(?m)^(\| [^|]* \| trl) --.*", r"\1", text)  # TRL's settings in the speed table
+        assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= known, path
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
+            assert (path.parent / target).exists(), (path, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-").replace(".", "") for heading in headings]
+
+
+@pytest.mark.parametrize(("script", "words"), COMMANDS, ids=lambda value: str(value)[:40])
+def test_commands_parse_and_those_on_the_examples_run(model, tmp_path, monkeypatch, script, words):
+    module = importlib.import_module(script)
+    args = tyro.cli(module.Args, args=words)
+    if any(word.startswith("examples/") for word in words):
+        monkeypatch.chdir(ROOT)
+        module.main(dataclasses.replace(args, model=model(), steps=1, eval_prompts=4, output_dir=str(tmp_path)))
+        assert {f"reward/{spec.split(':')[-1]}/mean" for spec in args.reward} <= metrics(tmp_path)[-1].keys()
+
+
+def test_the_picture_task_trains(small, tmp_path):
+    assert execute([sys.executable, ROOT / "examples/pictures.py", tmp_path]).returncode == 0
+    folder = train("grpo", **small("grpo", "idefics3", dataset=str(tmp_path / "test.jsonl"), steps=1))
+    assert metrics(folder)[0]["grad_norm"] > 0
+
+
+def test_the_forking_guides_diff_applies_and_learns(small, tmp_path, monkeypatch):
+    source = (ROOT / "rloo.py").read_text()
+    for hunk in PAGES[ROOT / "docs/forking.md"].split("```diff\n")[1].split("```")[0].split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] == sign) for sign in "-+")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (tmp_path / "remax.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {
+        "reward": function("digits"),
+        "steps": 25,
+        "save_every": 0,
+        "kl_coef": 0.0,
+        "max_new_tokens": 4,
+        "group_size": 8,
+    }
+    rows = metrics(train("remax", **small("rloo", **options)))
+    assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.3
+
+
+def test_a_wheel_runs_from_another_folder(small, tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site"]
+    built = execute([sys.executable, "-m", "pip", "install", *options, source])
+    assert built.returncode == 0, built.stderr
+    assert all((tmp_path / "site" / f"{script}.py").exists() for script in SCRIPTS)
+    assert {path.name for path in tmp_path.glob("site/common/*.py")} == {path.name for path in ROOT.glob("common/*.py")}
+    flags = small("grpo", steps=1)
+    del flags["output_dir"]
+    result = execute(
+        [*torchrun(1), "-m", "grpo", *command("grpo", **flags)[1:]],
+        {"PYTHONPATH": str(tmp_path / "site")},
+        cwd=tmp_path,
+    )
+    assert result.returncode == 0, result.stderr
+    (folder,) = tmp_path.glob("runs/grpo-*")
+    assert f"the model is in runs/{folder.name}/model" in result.stdout

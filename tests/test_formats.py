@@ -1,0 +1,34 @@
+"""What a released version stored still opens. tests/formats has one small run for each format version."""
+
+import shutil
+from pathlib import Path
+
+import naive
+import pytest
+import torch
+from support import metrics, tensors, train, weights
+
+from common.checkpoints import FORMAT_VERSION
+
+# The flags that made each stored run, from inside its folder, with steps=2.
+FLAGS = {"model": "start", "dataset": "rows.jsonl", "reward": "overlong", "output_dir": "run", "save_rollouts": True}
+FLAGS |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
+FLAGS |= {"train_layers": 1, "kl_target": 0.1, "scale_rewards": "running"}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_resumes_and_its_files_load(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("formats") / str(version), tmp_path / "stored"))
+    before, stored = metrics("run"), weights("run", 2)
+    for name, weight in naive.load("run/model").named_parameters(prefix="model"):
+        assert name not in stored or torch.equal(weight, stored[name])
+    offline = train(
+        "gpo", model="run/model", dataset="run/rollouts.jsonl", steps=1, prompts_per_step=4, output_dir="gpo"
+    )
+    assert metrics(offline)[0]["completion_tokens"] == sum(row["completion_tokens"] for row in before)
+
+    train("ppo", **FLAGS, steps=3, resume=True)
+    assert metrics("run")[:2] == before
+    train("ppo", **FLAGS | {"output_dir": "unbroken"}, steps=3)
+    assert metrics("run")[2] == pytest.approx(metrics("unbroken")[2], rel=1e-2, abs=1e-4)
+    assert {value.item() for key, value in tensors("run", 3).items() if key.endswith("/step")} == {6}
