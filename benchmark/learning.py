@@ -53,7 +53,7 @@ EXPERIMENTS = {
             eval_dataset="PICTURES/test.jsonl",
         )
         | dict(processor_options=json.dumps(SMALL_IMAGES))
-        | dict(steps=20, prompts_per_step=4, group_size=6, max_new_tokens=8),
+        | dict(steps=20, prompts_per_step=4, group_size=6, max_new_tokens=4, reward="finished_answer"),
     ),
     "teacher": Experiment(
         "grpo",

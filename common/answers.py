@@ -4,6 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 
 # A minus after a digit or a bracket is a subtraction, and a comma counts only between thousands.
@@ -61,10 +62,16 @@ def gold_answer(cell: object) -> str:
     """The final answer in a gold cell, which may be a whole worked solution."""
     if isinstance(cell, list) and len(cell) == 1:
         cell = cell[0]
-    if isinstance(cell, float):
-        return "" if cell != cell else f"{cell:.15f}".rstrip("0").rstrip(".") if "e" in str(cell) else str(cell)
-    text = "" if cell is None else str(cell)
+    text = "" if cell is None or cell != cell else str(cell)
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]?\d\d?", text):  # as Python and spreadsheets write small and large numbers
+        return format(Decimal(text), "f")
     return (boxed(text) or tagged(text) or text.split("####"))[-1].strip()
+
+
+def is_doubtful(gold: str) -> bool:
+    """Whether hardly any reply could match: a worked solution with no marked result, or a number like 1.234,5."""
+    foreign = re.fullmatch(r"-?\d+([.\s]\d{3})*(,\d+)?", gold) and parse_number(gold) is None
+    return len(gold) > MAX_NUMBER_CHARS or bool(foreign)
 
 
 def _marked(reply: str, numeric: bool) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.answers import is_doubtful
 from common.builtin_tasks import TASKS
 from common.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, as_messages, template_fields, with_images
 from common.console import code_block, say
@@ -22,7 +23,6 @@ from common.tokenizer import Tokenizer, text_of
 
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256
-MAX_GOLD_CHARS = 100  # a longer gold answer is probably a worked solution with no marked result
 CHUNK_ROWS = 512
 
 
@@ -159,9 +159,9 @@ def load_prompts(
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     tally.report(len(prompts), "rows", columns)
-    if needs_gold and (wordy := [prompt.gold for prompt in prompts if len(prompt.gold) > MAX_GOLD_CHARS]):
-        mend = "Mark the final answer with #### or \\boxed{}, or name another --answer-column."
-        say(f"Warning: {len(wordy):,} gold answers are too long to match, such as {brief(wordy[0], 60)}. {mend}")
+    if needs_gold and (doubtful := [prompt.gold for prompt in prompts if is_doubtful(prompt.gold)]):
+        cause = f"{len(doubtful):,} gold answers, such as {brief(doubtful[0], 60)}, will match only as exact text"
+        say(f"Warning: {cause}. Write numbers as 1234.5, and mark a solution's result with #### or \\boxed{{}}.")
     return prompts
 
 

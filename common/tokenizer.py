@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from jinja2 import TemplateError
@@ -36,8 +37,8 @@ def _load(source: Source, kind: Any, **options: Any) -> Any:
 
 
 def _processor_class(source: Source) -> Any:
-    """The model's processor, less any part for videos, which would need torchvision."""
-    if type(source.config) not in PROCESSOR_MAPPING:
+    """The model's processor, less its part for videos if torchvision, which that part needs, is missing."""
+    if find_spec("torchvision") or type(source.config) not in PROCESSOR_MAPPING:
         return AutoProcessor
     whole = PROCESSOR_MAPPING[type(source.config)]
     parts = [name for name in whole.get_attributes() if name != "video_processor"]
@@ -72,8 +73,8 @@ class Tokenizer:
             self.placeholder_ids = [i for i in ids if i is not None]
         self.inner = self.processor.tokenizer if self.processor else _load(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
-        self._templater = self.processor if self.processor and self.processor.chat_template else self.inner
-        self.templated = chat_template and bool(self._templater.chat_template)
+        self._template = (self.processor and self.processor.chat_template) or None  # else the tokenizer's own
+        self.templated = chat_template and bool(self._template or self.inner.chat_template)
         ends = [self.inner.eos_token_id, getattr(source.text_config, "eos_token_id", None)]
         with contextlib.suppress(OSError, ValueError):
             ends.append(GenerationConfig.from_pretrained(source.base).eos_token_id)
@@ -120,8 +121,8 @@ class Tokenizer:
         prefilled = messages[-1]["role"] == "assistant"
         options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
         try:
-            return self._templater.apply_chat_template(
-                messages, tokenize=False, strftime_now=self.now.strftime, **options
+            return self.inner.apply_chat_template(
+                messages, chat_template=self._template, tokenize=False, strftime_now=self.now.strftime, **options
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"the model's chat template refused the messages: {brief(error)}") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 COLOURS = ("red", "green", "blue", "orange", "purple", "black")
+QUESTION = "How many circles are there? Answer with a digit."
 SIZE = 128
 
 
@@ -21,7 +22,7 @@ def write(folder: Path, split: str, count: int) -> None:
                 centre = [22 + 42 * index + rng.randint(-3, 3) for index in divmod(cell, 3)]
                 ImageDraw.Draw(image).circle(centre, rng.randint(12, 17), fill=rng.choice(COLOURS))
             image.save(folder / split / f"{number}.png")
-            row = {"image": f"{split}/{number}.png", "question": "How many circles are there?", "answer": circles}
+            row = {"image": f"{split}/{number}.png", "question": QUESTION, "answer": circles}
             print(json.dumps(row), file=file)
 
 

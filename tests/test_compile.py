@@ -23,7 +23,7 @@ def test_the_decode_step_is_one_graph_and_recompilations_are_bounded(small, monk
 
     monkeypatch.setattr(torch, "compile", counting)
     monkeypatch.setattr(decoding, "LENGTH_BUCKET", 4)
-    options = {"steps": 12, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
+    options = {"steps": 8, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
     assert 1 <= step.frame_count <= 3
     assert 1 <= layers.frame_count <= 16

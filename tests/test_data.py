@@ -236,9 +236,10 @@ def test_the_templates_end_of_turn_stops_a_base_model(tmp_path):
     assert set(Tokenizer(Source(folder)).stop_ids) == {tiny.VOCABULARY["</s>"], tiny.VOCABULARY["<end>"]}
 
 
-def test_a_solution_without_a_marked_answer_earns_a_warning(load, capsys):
-    load([{"prompt": "a", "solution": "first add, then carry. " * 9}], needs_gold=True)
-    assert "1 gold answers are too long" in capsys.readouterr().out
+def test_gold_answers_that_nothing_will_match_earn_a_warning(load, capsys):
+    golds = ["first add, then carry. " * 9, "1.234,5", "1,5", "1,234", "5E+03", "Paris"]
+    assert load([{"prompt": "a", "solution": gold} for gold in golds], needs_gold=True)[4][1] == "5000"
+    assert "Warning: 3 gold answers" in capsys.readouterr().out
 
 
 def test_a_pair_with_an_unusual_prompt_column_is_refused(load):
