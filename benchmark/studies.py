@@ -32,13 +32,14 @@ class Studies:
         )
 
     def run(self, name: str, command: list[str], workload: str, **more: Any) -> dict[str, Any]:
-        """One step of a workload from the speed benchmark, with any flags changed."""
+        """One step of a workload from the speed benchmark, with at most 128 new tokens and any flags changed."""
         work, data = WORKLOADS[workload], self.folder / "prompts.jsonl"
         values = dict(
             model=self.args.model, dataset=data, reward=f"benchmark/workloads.py:{work.reward}", steps=1, epochs=1
         )
         values |= (
-            dict(prompts_per_step=2, group_size=8, max_new_tokens=work.max_new_tokens, kl_coef=work.kl_coef) | more
+            dict(prompts_per_step=2, group_size=8, max_new_tokens=min(work.max_new_tokens, 128), kl_coef=work.kl_coef)
+            | more
         )
         write_prompts(data, self.rows, work, values["prompts_per_step"] * values["steps"], repeat=0)  # type: ignore[operator]
         return self.results.get(name, partial(speed, command + flags(**values, learning_rate=1e-6)))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -45,6 +46,11 @@ def _processor_class(source: Source) -> Any:
     return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
 
 
+def _stop_clock(template: str, now: datetime) -> str:
+    """Replace the template's calls for the current time with their results at `now`."""
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(now.strftime(call[2])), template)
+
+
 def _fingerprint(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
@@ -60,7 +66,7 @@ class Tokenizer:
         now: datetime | None = None,
     ) -> None:
         """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
-        self.source, self.stop, self.now = source, stop, now or datetime.now()
+        self.source, self.stop = source, stop
         self.processor = None
         self.placeholder_ids: list[int] = []  # never sampled: with no image behind one, the model would fail
         require(source.kind == "image-text" or not processor_options, "--processor-options needs an image-text model.")
@@ -73,8 +79,10 @@ class Tokenizer:
             self.placeholder_ids = [i for i in ids if i is not None]
         self.inner = self.processor.tokenizer if self.processor else _load(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
-        self._template = (self.processor and self.processor.chat_template) or None  # else the tokenizer's own
-        self.templated = chat_template and bool(self._template or self.inner.chat_template)
+        own = self.processor and self.processor.chat_template
+        self.templated = chat_template and bool(own or self.inner.chat_template)
+        if self.templated:
+            self._template = _stop_clock(own or self.inner.get_chat_template(), now or datetime.now())
         ends = [self.inner.eos_token_id, getattr(source.text_config, "eos_token_id", None)]
         with contextlib.suppress(OSError, ValueError):
             ends.append(GenerationConfig.from_pretrained(source.base).eos_token_id)
@@ -121,9 +129,7 @@ class Tokenizer:
         prefilled = messages[-1]["role"] == "assistant"
         options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
         try:
-            return self.inner.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, strftime_now=self.now.strftime, **options
-            )
+            return self.inner.apply_chat_template(messages, chat_template=self._template, tokenize=False, **options)
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"the model's chat template refused the messages: {brief(error)}") from None
 

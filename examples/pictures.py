@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-COLOURS = ("red", "green", "blue", "orange", "purple", "black")
-QUESTION = "How many circles are there? Answer with a digit."
+COLOURS = ("red", "green", "blue", "orange", "purple", "black", "yellow", "pink")
+QUESTION = "What color is the shape? Answer in one word."
 SIZE = 128
 
 
@@ -17,12 +17,11 @@ def write(folder: Path, split: str, count: int) -> None:
     (folder / split).mkdir(parents=True, exist_ok=True)
     with (folder / f"{split}.jsonl").open("w") as file:
         for number in range(count):
-            image, circles = Image.new("RGB", (SIZE, SIZE), "white"), rng.randint(1, 4)
-            for cell in rng.sample(range(9), circles):  # in a three by three grid, so that none overlap
-                centre = [22 + 42 * index + rng.randint(-3, 3) for index in divmod(cell, 3)]
-                ImageDraw.Draw(image).circle(centre, rng.randint(12, 17), fill=rng.choice(COLOURS))
+            image, colour = Image.new("RGB", (SIZE, SIZE), "white"), rng.choice(COLOURS)
+            circle = (rng.randint(48, 80), rng.randint(48, 80), rng.randint(28, 46))
+            ImageDraw.Draw(image).regular_polygon(circle, rng.randint(3, 8), rng.randrange(90), fill=colour)
             image.save(folder / split / f"{number}.png")
-            row = {"image": f"{split}/{number}.png", "question": QUESTION, "answer": circles}
+            row = {"image": f"{split}/{number}.png", "question": QUESTION, "answer": colour}
             print(json.dumps(row), file=file)
 
 

@@ -1,5 +1,8 @@
 """`--compile`: the same results, one unbroken graph for the decode step, and few recompilations."""
 
+from functools import partial
+
+import naive
 import pytest
 import torch
 from support import assert_same_gradient, gradient, rollouts, train
@@ -35,3 +38,11 @@ def test_generated_code_gives_the_same_run(small):
     compiled, plain = (train("grpo", **small("grpo", compile=on, kl_coef=0.0, steps=1)) for on in (True, False))
     assert rollouts(compiled) == rollouts(plain)
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
+
+
+@pytest.mark.parametrize("options", [{"lora_rank": 2}, {"train_layers": 1, "value_layers": 1}], ids=str)
+def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, monkeypatch, options):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    flags = small("ppo", compile=True, activation_checkpointing=True, **options)
+    train("ppo", **flags)
+    naive.check_second_step("ppo", flags)

@@ -2,7 +2,11 @@
 
 import naive
 import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
 from support import ONLINE, SCRIPTS, function, metrics, rollouts, train, weights
+
+from common import models
 
 FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
 PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
@@ -38,7 +42,7 @@ def test_options(small, script, options):
     check(script, small(script, **options))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "idefics3"])
+@pytest.mark.parametrize("name", ["gpt2", "window", "t5", "idefics3"])
 def test_lora_on_other_kinds_of_model(small, name):
     flags = small("grpo", name, lora_rank=2, activation_checkpointing=True)
     check("grpo", flags)
@@ -90,8 +94,35 @@ def test_sampling_without_a_cache(small, monkeypatch):
     assert rollouts(train("grpo", **small("grpo", "window"))) == rollouts(cached)
 
 
-def test_images_with_an_environment(small):
-    check("grpo", small("grpo", "qwen2_vl", turns=True))
+@pytest.mark.parametrize("name", ["window", "qwen2_vl"])
+def test_an_environment_on_the_padded_path(small, name):
+    check("grpo", small("grpo", name, turns=True))
+
+
+@pytest.mark.parametrize("name", ["t5", "idefics3"])
+def test_teacher_and_reference_for_other_kinds_of_model(small, model, name):
+    check("grpo", small("grpo", name, teacher=model(name, 1), teacher_coef=0.5, reference=model(name, 2)))
+
+
+def test_ppo_top_layers_of_a_decoder(small):
+    check("ppo", small("ppo", "t5", train_layers=1))
+
+
+@pytest.mark.parametrize("name", ["llama", "window", "t5", "idefics3"])
+def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
+    flags = small("grpo", name, lora_rank=2, load_in_4bit=True)
+    train("grpo", **flags)
+    quantised, load = models.load(models.Source(flags["model"]), torch.float32), naive.load
+
+    def rounded(folder):
+        model = load(folder)
+        for key, weight in quantised.named_parameters():
+            if weight.dtype == torch.uint8:
+                model.get_parameter(key).data = dequantize_4bit(weight.data, weight.quant_state).float()
+        return model
+
+    monkeypatch.setattr(naive, "load", rounded)
+    naive.check_second_step("grpo", flags)
 
 
 def test_an_unknown_change_to_the_logits_falls_back(small, monkeypatch, capsys):

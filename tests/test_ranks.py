@@ -83,6 +83,7 @@ def runs(small, data, tmp_path_factory):
         add(f"bfloat16-{mode}", 2, "ppo", small("ppo", parallel=mode, precision="bfloat16"))
     options = {"dynamic_sampling_rounds": 2, "reward": function("sometimes_constant"), "prompts_per_step": 3}
     for ranks in (1, 2):
+        add(f"qlora-{ranks}", ranks, "ppo", small("ppo", lora_rank=2, load_in_4bit=True, value_layers=1))
         add(f"dynamic-{ranks}", ranks, "grpo", small("grpo", **options))
     for ranks, plan in plans.items():
         train_on_ranks(ranks, plan, tmp_path_factory.mktemp("plan"))
@@ -186,3 +187,7 @@ def test_dynamic_sampling_replaces_constant_groups(runs):
     assert any(
         row["reward/unfiltered_mean"] < row["reward/mean"] - 0.01 for row in metrics(runs["dynamic-1"]["output_dir"])
     )
+
+
+def test_qlora_on_two_ranks(runs):
+    assert_same_gradient(*(gradient(runs[f"qlora-{ranks}"]["output_dir"], 1) for ranks in (1, 2)))
