@@ -1,5 +1,6 @@
 """plainrl against TRL, one after the other in fresh processes: `python -m benchmark.speed`."""
 
+import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ def matmul_limit() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def needed_flops(args: Args, name: str, repeat: int, figures: dict[str, Any]) -> float:
+def needed_flops(args: Args, name: str, figures: dict[str, Any]) -> float:
     """The linear layers' work in a run, with each prompt computed once a pass and no skippable group trained."""
     tokenizer = Tokenizer(Source(args.model))
     with torch.device("meta"):
@@ -92,7 +93,7 @@ def needed_flops(args: Args, name: str, repeat: int, figures: dict[str, Any]) ->
     head = model.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in decoder_layers(model).parameters())
     count = figures["flags"]["steps"] * figures["flags"]["prompts_per_step"]
-    rows = prompt_rows(read_gsm8k(args.gsm8k), WORKLOADS[name], count, repeat)
+    rows = prompt_rows(read_gsm8k(args.gsm8k), WORKLOADS[name], count, repeat=figures["flags"]["seed"])
     prompt_tokens = sum(len(tokenizer.encode(tokenizer.render(row["prompt"]))) for row in rows)
     # Sampling, then forward and backward; a KL term adds the reference and leaves nothing to skip.
     passes = 1 + (4 if WORKLOADS[name].kl_coef else 3 * (1 - figures["constant_groups"]))
@@ -102,16 +103,18 @@ def needed_flops(args: Args, name: str, repeat: int, figures: dict[str, Any]) ->
 def report(args: Args, results: Results) -> None:
     limit = results.get("matrix-multiply limit", matmul_limit)
     headline, detail = [], []
-    for name in args.workloads:
+    for name in WORKLOADS:
         summary = {}
-        for trainer in args.trainers:
-            runs = [results.data["runs"][f"{name} {trainer} {repeat}"] for repeat in range(args.repeats)]
+        for trainer in ("trl", "plainrl"):
+            runs = [made for key, made in results.data["runs"].items() if re.fullmatch(rf"{name} {trainer} \d+", key)]
+            if not runs:
+                continue
             steps = [run["flags"]["steps"] for run in runs]
             seconds, sampling = (
                 np.dot([run[key] for run in runs], steps) for key in ("step_seconds", "sample_seconds")
             )
             rate, peak = sum(run["completion_tokens"] for run in runs) / seconds, max(run["peak_gib"] for run in runs)
-            share = sum(needed_flops(args, name, repeat, run) for repeat, run in enumerate(runs)) / seconds / limit
+            share = sum(needed_flops(args, name, run) for run in runs) / seconds / limit
             setting = {
                 key: value for key, value in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")
             }

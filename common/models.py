@@ -89,8 +89,8 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)
-        model.get_decoder().requires_grad_(True)
-        model.get_output_embeddings().requires_grad_(True)
+        for weight in (*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()):
+            weight.requires_grad_(weight.is_floating_point())
     return model.eval()
 
 
