@@ -1,6 +1,5 @@
 """Training runs on real models, scored on held-out prompts: `python -m benchmark.learning`."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -15,9 +14,6 @@ import tyro
 from benchmark.measure import RESULTS, ROOT, Results, flags, publish, train
 
 REWARD = "eval/reward/mean"
-# One 128-pixel tile, which SmolVLM turns into four tokens.
-EDGE = {"longest_edge": 128}
-SMALL_IMAGES = {"do_image_splitting": False, "size": EDGE, "max_image_size": EDGE, "image_seq_len": 4}
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,6 @@ EXPERIMENTS = {
     "ppo": Experiment("ppo", REWARD, {}),
     "gpo": Experiment("gpo", "eval/ranking_accuracy", {}),
     "generous-limit": Experiment("grpo", REWARD, dict(steps=0, max_new_tokens=128, reward="answer")),
-    "sentiment": Experiment(
-        "rloo",
-        REWARD,
-        dict(model="distilbert/distilgpt2", dataset="sentiment", steps=20, group_size=4, learning_rate=3e-5),
-    ),
     "encoder-decoder": Experiment(
         "ppo",
         REWARD,
@@ -52,8 +43,8 @@ EXPERIMENTS = {
             dataset="PICTURES/train.jsonl",
             eval_dataset="PICTURES/test.jsonl",
         )
-        | dict(processor_options=json.dumps(SMALL_IMAGES))
-        | dict(steps=20, prompts_per_step=4, group_size=6, max_new_tokens=4, reward="finished_answer"),
+        | dict(processor_options='{"do_image_splitting": false, "size": {"longest_edge": 512}}')
+        | dict(steps=10, prompts_per_step=4, group_size=6, eval_prompts=50, max_new_tokens=4, reward="finished_answer"),
     ),
     "teacher": Experiment(
         "grpo",

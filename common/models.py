@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,6 +67,20 @@ class Source:
         return next((limit for limit in limits if limit and limit > 0), 2**31)
 
 
+def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask: Tensor, **options: Any) -> Any:
+    """A group's rows all hold the same image, and SmolVLM's tower costs more than its language model."""
+    distinct: list[int] = []
+    places = []
+    for i in range(len(pixel_values)):
+        same = (j for j in distinct if all(torch.equal(x[i], x[j]) for x in (patch_attention_mask, pixel_values)))
+        if (first := next(same, i)) == i:
+            distinct.append(i)
+        places.append(distinct.index(first))
+    output = type(tower).forward(tower, pixel_values[distinct], patch_attention_mask[distinct], **options)
+    output.last_hidden_state = output.last_hidden_state[places]
+    return output
+
+
 def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
     """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
@@ -91,6 +106,9 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
         model.requires_grad_(False)
         for weight in (*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()):
             weight.requires_grad_(weight.is_floating_point())
+        if source.config.model_type == "idefics3":
+            tower = model.base_model.vision_model
+            tower.forward = partial(_once_per_image, tower)
     return model.eval()
 
 
