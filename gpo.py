@@ -80,7 +80,7 @@ class Args:
     activation_checkpointing: bool = False  # compute each layer again in the backward pass
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
     fast_path: bool = True  # use packed rows and shared prompts where the model allows
-    compile: bool = False  # compile the layers and the decode step
+    compile: bool = False  # compile the layers
 
     seed: int = 0  # decides the order of the groups
     output_dir: str | None = None  # by default a new folder under runs/
@@ -178,8 +178,8 @@ def learning_rate(step: int, args: Args) -> float:
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)
-    if norm.isfinite():
+        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+    if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad()
     meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
@@ -231,7 +231,7 @@ def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: 
 
 def main(args: Args) -> None:
     torch.manual_seed(args.seed)
-    flags = asdict(args)
+    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
     run = with_flags(flags, Run, "gpo", flags)
     tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source = tokenizer.sibling(args.reference)

@@ -6,7 +6,8 @@ Sample a group of completions for each prompt, and move towards those that beat 
     loss = sum over completions i and tokens t of  w_i * (-min(rho * A_i, clip(rho) * A_i) + kl_coef * k3)
 
 where rho is a token's probability over the one it was sampled with, and k3 estimates the KL to a reference.
-`--loss-type` chooses among the later variants, which change rho, the clip or the weight w.
+`--loss-type` chooses among the later variants, which change rho, the clip or the weight w; docs/grpo.md has each
+paper's other flags. By default a rollout is used once, so rho is 1: the clip needs `--epochs` or `--minibatches`.
 
 Departures from the paper: the KL term is off unless `--kl-coef` is set, its reference never moves, and the
 advantage comes from the outcome alone, with no process rewards.
@@ -14,7 +15,7 @@ advantage comes from the outcome alone, with no process rewards.
     torchrun grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic
 
 Shapes: P prompts, G completions for each, B = P * G, N tokens chosen in the step, n in one micro-batch,
-R rows still sampling, V vocabulary. Every rank holds the whole rollout, so advantages need no communication.
+and `live` rows still sampling. Every rank holds the whole rollout, so advantages need no communication.
 """
 
 import math
@@ -137,8 +138,8 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     uniforms = random_numbers(episodes, args.max_new_tokens)
     decoder = policy.sampler.decoder(episodes, args.max_new_tokens)
     for t in range(args.max_new_tokens):
-        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [R, V]
-        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [R]
+        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
+        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
         live = [episodes[i] for i in decoder.live]
         for episode, token, logp in zip(live, tokens.tolist(), logps.gather(1, tokens[:, None]).tolist(), strict=True):
             episode.append(token, logp[0])
@@ -153,6 +154,7 @@ def rollout(
     policy: Policy, task: Task, prompts: Sequence[Prompt], args: Args, meter: Meter, step: int, attempt: int = 0
 ) -> list[Episode]:
     """Sample and score a group for each prompt. The ranks share the work, and each gets all B episodes."""
+    # `attempt` gives a second rollout in the same step its own random numbers.
     mine = new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt))
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
@@ -228,13 +230,13 @@ def prepare(
     owner = token_owners(episodes)
     tokens = {"owner": owner.to(ranks.device()), "advantage": advantages[owner].float().to(ranks.device())}
     if args.epochs * args.minibatches > 1 or teacher:
-        tokens["old_logp"] = policy.log_probs(episodes, useful)
+        tokens["old_logp"] = policy.log_probs(episodes, useful)  # afresh: the sampler's differ by rounding
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes, useful)
     if teacher:  # on-policy distillation: each token is paid for how much likelier the teacher finds it
-        surprise = tokens["old_logp"] - teacher.log_probs(episodes, useful)
-        tokens["advantage"] -= args.teacher_coef * surprise
-        meter.set({"teacher_kl": surprise.sum() / max(sum(episodes[i].length for i in useful), 1)})
+        log_ratio = tokens["old_logp"] - teacher.log_probs(episodes, useful)
+        tokens["advantage"] -= args.teacher_coef * log_ratio
+        meter.set({"teacher_kl": log_ratio.sum() / max(sum(episodes[i].length for i in useful), 1)})
     meter.spread("advantage", tokens["advantage"] if teacher else advantages)
     return Experience(episodes, lengths, set(useful), tokens)
 
@@ -320,8 +322,8 @@ def learning_rate(step: int, args: Args) -> float:
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)
-    if norm.isfinite():
+        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+    if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad()
     meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
@@ -365,21 +367,24 @@ def update(
         optimizer_step(policy, optimizer, args, meter, step)
 
 
-def evaluate(policy: Policy, teacher: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
+def evaluate(
+    policy: Policy, reference: Scorer | None, teacher: Scorer | None, task: Task, args: Args, meter: Meter
+) -> None:
     """One completion for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
         once = replace(args, group_size=1, top_k=1 if args.eval_greedy else args.top_k)
         with meter.time("eval"):
             episodes = rollout(policy, task, task.held_out, once, Meter(), step=0)
             meter.describe(episodes, held_out=True)
-            if teacher:
-                meter.set({"eval/teacher_kl": (policy.log_probs(episodes) - teacher.log_probs(episodes)).mean()})
+            for name, other in {"eval/kl": reference, "eval/teacher_kl": teacher}.items():
+                if other:
+                    meter.set({name: (policy.log_probs(episodes) - other.log_probs(episodes)).mean()})
 
 
 def main(args: Args) -> None:
     args.check()
     torch.manual_seed(args.seed)
-    flags = asdict(args)
+    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
     run = with_flags(flags, Run, "grpo", flags)
     tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source, teacher_source = tokenizer.sibling(args.reference), tokenizer.sibling(args.teacher)
@@ -396,7 +401,7 @@ def main(args: Args) -> None:
     done = run.start(policy, optimizer, order=task.order)
     if done == 0:
         with run.step(0) as meter:
-            evaluate(policy, teacher, task, args, meter)
+            evaluate(policy, reference, teacher, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
             with meter.time("step"):
@@ -407,7 +412,7 @@ def main(args: Args) -> None:
                 with meter.time("update"):
                     update(model, policy, optimizer, experience, args, meter, step)
             if run.evaluation_due(step):
-                evaluate(policy, teacher, task, args, meter)
+                evaluate(policy, reference, teacher, task, args, meter)
     run.finish()
 
 

@@ -14,7 +14,7 @@ the default here; the clipped ratio acts only with `--epochs` or `--minibatches`
     torchrun rloo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic
 
 Shapes: P prompts, G completions for each, B = P * G, N tokens chosen in the step, n in one micro-batch,
-R rows still sampling, V vocabulary. Every rank holds the whole rollout, so advantages need no communication.
+and `live` rows still sampling. Every rank holds the whole rollout, so advantages need no communication.
 """
 
 import math
@@ -131,8 +131,8 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     uniforms = random_numbers(episodes, args.max_new_tokens)
     decoder = policy.sampler.decoder(episodes, args.max_new_tokens)
     for t in range(args.max_new_tokens):
-        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [R, V]
-        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [R]
+        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
+        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
         live = [episodes[i] for i in decoder.live]
         for episode, token, logp in zip(live, tokens.tolist(), logps.gather(1, tokens[:, None]).tolist(), strict=True):
             episode.append(token, logp[0])
@@ -147,6 +147,7 @@ def rollout(
     policy: Policy, task: Task, prompts: Sequence[Prompt], args: Args, meter: Meter, step: int, attempt: int = 0
 ) -> list[Episode]:
     """Sample and score a group for each prompt. The ranks share the work, and each gets all B episodes."""
+    # `attempt` gives a second rollout in the same step its own random numbers.
     mine = new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt))
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
@@ -208,7 +209,7 @@ def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], a
     owner = token_owners(episodes)
     tokens = {"owner": owner.to(ranks.device())}
     if args.epochs * args.minibatches > 1 or reference:
-        tokens["old_logp"] = policy.log_probs(episodes)
+        tokens["old_logp"] = policy.log_probs(episodes)  # afresh: the sampler's differ by rounding
 
     scores = shape_scores(group_rewards(episodes, args), args)  # [P, G]
     kl_rewards = torch.zeros_like(scores)
@@ -286,8 +287,8 @@ def learning_rate(step: int, args: Args) -> float:
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)
-    if norm.isfinite():
+        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+    if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad()
     meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
@@ -331,18 +332,21 @@ def update(
         optimizer_step(policy, optimizer, args, meter, step)
 
 
-def evaluate(policy: Policy, task: Task, args: Args, meter: Meter) -> None:
+def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
     """One completion for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
         once = replace(args, group_size=1, top_k=1 if args.eval_greedy else args.top_k)
         with meter.time("eval"):
-            meter.describe(rollout(policy, task, task.held_out, once, Meter(), step=0), held_out=True)
+            episodes = rollout(policy, task, task.held_out, once, Meter(), step=0)
+            meter.describe(episodes, held_out=True)
+            if reference:
+                meter.set({"eval/kl": (policy.log_probs(episodes) - reference.log_probs(episodes)).mean()})
 
 
 def main(args: Args) -> None:
     args.check()
     torch.manual_seed(args.seed)
-    flags = asdict(args)
+    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
     run = with_flags(flags, Run, "rloo", flags)
     tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
     reference_source = tokenizer.sibling(args.reference)
@@ -358,7 +362,7 @@ def main(args: Args) -> None:
     done = run.start(policy, optimizer, order=task.order)
     if done == 0:
         with run.step(0) as meter:
-            evaluate(policy, task, args, meter)
+            evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
             with meter.time("step"):
@@ -369,7 +373,7 @@ def main(args: Args) -> None:
                 with meter.time("update"):
                     update(model, policy, optimizer, experience, args, meter, step)
             if run.evaluation_due(step):
-                evaluate(policy, task, args, meter)
+                evaluate(policy, reference, task, args, meter)
     run.finish()
 
 

@@ -1,116 +1,88 @@
-"""Training runs on real models, scored on held-out prompts: `python -m benchmark.learning`."""
+"""Run learning experiments over seeds, then rebuild their tables and plots: `python -m benchmark.learning`."""
 
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tyro
 
-from benchmark.measure import RESULTS, ROOT, Results, flags, publish, train
+from benchmark import fluency
+from benchmark.experiments import EXPERIMENTS, SENTIMENT_POLICY, Variant, write_data
+from benchmark.learning_report import report
+from benchmark.measure import RESULTS, Results, flags, train
+from common.errors import UserError, require
 
-REWARD = "eval/reward/mean"
-
-
-@dataclass(frozen=True)
-class Experiment:
-    script: str
-    figure: str  # the held-out metric that the table shows
-    settings: dict[str, Any]  # all other flags have their defaults
-
-
-EXPERIMENTS = {
-    "grpo": Experiment("grpo", REWARD, {}),
-    "rloo": Experiment("rloo", REWARD, {}),
-    "ppo": Experiment("ppo", REWARD, {}),
-    "gpo": Experiment("gpo", "eval/ranking_accuracy", {}),
-    "generous-limit": Experiment("grpo", REWARD, dict(steps=0, max_new_tokens=128, reward="answer")),
-    "encoder-decoder": Experiment(
-        "ppo",
-        REWARD,
-        dict(model="google/flan-t5-small", dataset="sentiment", prompt="Continue the review: {prompt} ")
-        | dict(steps=20, group_size=4, learning_rate=1e-4),
-    ),
-    "images": Experiment(
-        "grpo",
-        REWARD,
-        dict(
-            model="HuggingFaceTB/SmolVLM-256M-Instruct",
-            dataset="PICTURES/train.jsonl",
-            eval_dataset="PICTURES/test.jsonl",
-        )
-        | dict(processor_options='{"do_image_splitting": false, "size": {"longest_edge": 512}}')
-        | dict(steps=10, prompts_per_step=4, group_size=6, eval_prompts=50, max_new_tokens=4, reward="finished_answer"),
-    ),
-    "teacher": Experiment(
-        "grpo",
-        "eval/teacher_kl",
-        dict(teacher="HuggingFaceTB/SmolLM2-360M-Instruct", reward="none", steps=20, group_size=4, eval_prompts=100),
-    ),
-}
+CURVES = (
+    *("eval/reward/mean", "eval/reward/answer/mean", "eval/reward/anywhere/mean", "eval/truncated", "eval/length/mean"),
+    *("eval/kl", "eval/teacher_kl", "eval/ranking_accuracy", "eval/loss", "reward/mean", "probability", "time/step"),
+)
 
 
 @dataclass
 class Args:
-    experiments: tuple[str, ...] = tuple(EXPERIMENTS)
-    seeds: tuple[int, ...] = (0,)
+    experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:VARIANT for a part of it
+    seeds: int | None = None  # how many; by default as many as the docs show
+    solutions: Path | None = None  # GSM8K's example_model_solutions.jsonl, for the experiment of that name
     results: Path = RESULTS  # runs that this folder holds already are not made again
 
 
-def run(experiment: Experiment, seed: int) -> dict[str, Any]:
-    words = flags(**experiment.settings, seed=seed)
-    with tempfile.TemporaryDirectory() as pictures:
-        if any("PICTURES" in word for word in words):
-            subprocess.run([sys.executable, ROOT / "examples/pictures.py", pictures], check=True)
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"{experiment.script}.py"]
-        made = train(launcher + [word.replace("PICTURES", pictures) for word in words])
-    print(made["output"])
+def train_trl(words: list[str], variant: Variant, seed: int, folder: Path) -> dict[str, Any]:
+    """TRL trains, and grpo.py evaluates its checkpoints, so that both trainers meet the same examiner."""
+    made = train(["-m", "benchmark.trl_peer", "--script", "grpo", *words], folder)
+    models = {int(path.name.split("-")[1]): path for path in folder.glob("checkpoint-*")}
+    for step, model in sorted((models | {0: variant.settings["model"]}).items()):
+        (scores,) = train(["grpo.py", *flags(model=model, steps=0, seed=seed)])["rows"]
+        made["rows"].append(scores | {"step": step})
+    return made
+
+
+def run(experiment: str, variant: Variant, seed: int, solutions: Path | None) -> dict[str, Any]:
+    words = flags(**variant.settings, seed=seed)
+    with tempfile.TemporaryDirectory() as data:
+        write_data(experiment, Path(data), solutions)
+        located, folder = [word.replace("DATA", data) for word in words], Path(data, "run")
+        if variant.script == "trl":
+            made = train_trl(located, variant, seed, folder)
+        else:
+            made = train([f"{variant.script}.py", *located], folder)
+        text = fluency.judge(str(folder / "model")) if experiment == "sentiment" else {}
     curves = {
         name: [[row["step"], round(row[name], 4)] for row in made["rows"] if row.get(name) is not None]
-        for name in (experiment.figure, REWARD, "eval/truncated", "reward/mean", "kl", "time/step")
+        for name in CURVES
     }
-    return {
-        "flags": words,
-        "wall_seconds": round(made["wall"]),
-        "peak_gib": round(made["rss_gib"], 2),
-        "curves": curves,
-    }
+    figures = {"flags": words, "wall_seconds": round(made["wall"]), "peak_gib": round(made["rss_gib"], 2)}
+    return figures | text | {"curves": {name: curve for name, curve in curves.items() if curve}}
 
 
 def main(args: Args) -> None:
-    results = Results(args.results / "learning.json")
-    for seed in args.seeds:
-        for name in args.experiments:
-            results.get(f"{name} {seed}", partial(run, EXPERIMENTS[name], seed))
-    rows = []
-    for name, experiment in EXPERIMENTS.items():
-        if runs := [made for key, made in results.data["runs"].items() if key.split()[0] == name]:
-            curves = [made["curves"][experiment.figure] for made in runs]
-            before, after = (", ".join(f"{curve[end][1]:.2f}" for curve in curves) for end in (0, -1))
-            minutes = f"{np.mean([made['wall_seconds'] for made in runs]) / 60:.1f}"
-            steps = curves[0][-1][0]
-            rows.append(
-                [
-                    name,
-                    f"`{experiment.script}.py`",
-                    f"`{experiment.figure}`",
-                    before,
-                    after if steps else "",
-                    steps,
-                    minutes,
-                ]
-            )
-    publish(
-        args.results,
-        "learning",
-        ["Experiment", "Script", "Held-out figure", "Before", "After", "Steps", "Minutes"],
-        rows,
+    known = [*EXPERIMENTS, *(f"{name}:{label}" for name, variants in EXPERIMENTS.items() for label in variants)]
+    require(set(args.experiments) <= set(known), f"--experiments takes {', '.join(known)}.")
+    missing = []
+    for name, _, only in (spec.partition(":") for spec in args.experiments):
+        results = Results(args.results / "learning" / f"{name}.json")
+        for label, variant in EXPERIMENTS[name].items():
+            for seed in range(args.seeds or variant.seeds) if only in ("", label) else ():
+                if made := results.data["runs"].get(f"{label} {seed}"):
+                    same = made["flags"] == flags(**variant.settings, seed=seed)
+                    require(same, f"{results.path} has {label} with other flags. Pass a new --results folder.")
+                else:
+                    missing.append((name, label, seed))
+    require(
+        (args.solutions and args.solutions.is_file()) or all(name != "solutions" for name, _, _ in missing),
+        "--solutions must name GSM8K's example_model_solutions.jsonl, or --experiments must leave out solutions.",
     )
+    for name, label, seed in missing:
+        results = Results(args.results / "learning" / f"{name}.json")
+        if name == "sentiment":
+            results.get("untrained", partial(fluency.judge, SENTIMENT_POLICY))
+        results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed, args.solutions))
+    report(args.results)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    try:
+        main(tyro.cli(Args))
+    except UserError as error:
+        raise SystemExit(error) from None

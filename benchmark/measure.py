@@ -28,20 +28,23 @@ def flags(**values: object) -> list[str]:
     return words
 
 
-def train(command: list[str]) -> dict[str, Any]:
-    """Run `python COMMAND` to its end. Returns its metrics, its last words, its wall time and its peak RSS."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+def train(command: list[str], folder: Path | None = None) -> dict[str, Any]:
+    """Run `python COMMAND` to its end. Returns its metrics, its wall time and its peak RSS.
+
+    The run's files are kept only if `folder` names a place for them.
+    """
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
+        folder = folder or Path(scratch, "run")
         start = time.perf_counter()
-        full = [sys.executable, *command, "--output-dir", f"{folder}/run"]
+        full = [sys.executable, *command, "--output-dir", str(folder)]
         process = subprocess.Popen(full, cwd=ROOT, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - start
-        log.seek(0)
-        output = log.read()[-3000:]
         if status:
-            raise RuntimeError(f"{' '.join(full)} failed:\n{output}")
-        rows = [json.loads(line) for line in Path(folder, "run", "metrics.jsonl").read_text().splitlines()]
-    return {"rows": rows, "output": output, "wall": wall, "rss_gib": usage.ru_maxrss / 2**20}
+            log.seek(0)
+            raise RuntimeError(f"{' '.join(full)} failed:\n{log.read()[-3000:]}")
+        rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return {"rows": rows, "wall": wall, "rss_gib": usage.ru_maxrss / 2**20}
 
 
 def speed(command: list[str]) -> dict[str, float]:
@@ -100,15 +103,18 @@ class Results:
         return runs[name]
 
 
-def publish(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -> None:
-    """Print a Markdown table. For the project's own results, also put it between its markers in the docs."""
-    lines = [header, ["---"] * len(header), *rows]
-    table = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
-    print(f"\n{name}\n\n{table}")
+def publish_text(folder: Path, name: str, text: str) -> None:
+    """Print Markdown. The project's own results go between their markers in the docs, and others into their folder."""
+    print(f"\n{name}\n\n{text}")
     if folder.resolve() != RESULTS.resolve():
-        (folder / f"{name}.md").write_text(table)
+        (folder / f"{name}.md").write_text(text)
         return
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         before, marker, rest = page.read_text().partition(f"<!-- table: {name} -->\n")
         if marker:
-            page.write_text(before + marker + table + rest[rest.index("<!-- end -->") :])
+            page.write_text(before + marker + text + rest[rest.index("<!-- end -->") :])
+
+
+def publish(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    publish_text(folder, name, "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines))

@@ -118,9 +118,10 @@ def report(args: Args, results: Results) -> None:
             setting = {
                 key: value for key, value in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")
             }
-            each = ", ".join(f"{run['tokens_per_second']:.1f}" for run in runs)
+            rates = ", ".join(f"{run['tokens_per_second']:.1f}" for run in runs)
+            peaks = ", ".join(f"{run['peak_gib']:.2f}" for run in runs)
             split = [f"{value / sum(steps):.1f}" for value in (sampling, seconds - sampling)]
-            detail.append([name, " ".join([trainer, *flags(**setting)]), each, *split, f"{share:.0%}"])
+            detail.append([name, " ".join([trainer, *flags(**setting)]), rates, peaks, *split, f"{share:.0%}"])
             summary[trainer] = rate, peak
         if len(summary) == 2:
             (theirs, their_peak), (ours, our_peak) = summary["trl"], summary["plainrl"]
@@ -129,7 +130,7 @@ def report(args: Args, results: Results) -> None:
                     name,
                     f"{theirs:.1f}",
                     f"{ours:.1f}",
-                    f"**{ours / theirs:.1f}×**",
+                    f"**{ours / theirs:#.3g}×**",
                     f"{their_peak:.2f}",
                     f"{our_peak:.2f}",
                 ]
@@ -144,6 +145,7 @@ def report(args: Args, results: Results) -> None:
         "Workload",
         "Trainer",
         "Tokens/s in each repeat",
+        "Peak GiB",
         "Sampling, s a step",
         "The rest",
         f"Share of {limit / 1e9:.0f} GFLOP/s",

@@ -54,9 +54,11 @@ class Studies:
             ("Shared prefixes", "shared-prefixes", "grpo-long"),
             ("Fused AdamW", "fused-adamw", "grpo-long"),
             ("Skipping completions without an advantage", "skipping", "grpo-gsm8k"),
+            ("Keeping freed memory, in huge pages", "kept-memory", "rloo-short"),
         ]:
-            on = self.run(workload, ["grpo.py"], workload)
-            off = self.run(f"{workload} without {switch}", ["-m", "benchmark.without", switch, "grpo.py"], workload)
+            script = f"{WORKLOADS[workload].script}.py"
+            on = self.run(workload, [script], workload)
+            off = self.run(f"{workload} without {switch}", ["-m", "benchmark.without", switch, script], workload)
             table.append([label, workload, *_pair(on, off, "step_seconds"), *_pair(on, off, "peak_gib")])
         publish(
             self.args.results,

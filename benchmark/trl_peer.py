@@ -31,6 +31,7 @@ class Args:
     seed: int
     micro_batch: int  # completions in one forward pass
     continuous_batching: bool = False
+    save_every: int = 0  # steps between copies of the model, as checkpoint-STEP
 
 
 def now() -> float:
@@ -78,7 +79,9 @@ def build(args: Args) -> Any:
         # TRL pads to a multiple of 128 to please cuDNN. On a CPU that only wastes work.
         pad_to_multiple_of="auto" if gpu else None,
         use_transformers_continuous_batching=args.continuous_batching,
-        save_strategy="no",
+        save_strategy="steps" if args.save_every else "no",
+        save_steps=args.save_every,
+        save_only_model=True,
         report_to="none",
     )
     if args.script == "grpo":
@@ -89,7 +92,8 @@ def build(args: Args) -> Any:
     recorder = Recorder(args.output_dir / "metrics.jsonl")
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
-        rewards = getattr(workloads, args.reward)(completion_ids=completion_ids, **columns)
+        stop_id = trainer.processing_class.eos_token_id
+        rewards = getattr(workloads, args.reward)(completion_ids=completion_ids, stop_id=stop_id, **columns)
         groups = torch.tensor(rewards).view(-1, args.group_size)
         recorder.row["completion_tokens"] = sum(map(len, completion_ids))
         recorder.row["reward/mean"] = groups.mean().item()

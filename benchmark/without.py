@@ -29,6 +29,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
     },
+    "kept-memory": {"common.heap.retain": lambda: None},
     "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
 }
 

@@ -1,4 +1,4 @@
-"""The prompts, batch and rewards that every trainer in the speed benchmark gets."""
+"""The prompts, batch and rewards that every trainer in a comparison gets."""
 
 import json
 import zlib
@@ -37,6 +37,11 @@ def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any
     """The built-in `answer` reward, in a form that TRL can call too."""
     pairs = zip(completions, answer, strict=True)
     return [float(is_correct(reply[-1]["content"], gold_answer(gold))) for reply, gold in pairs]
+
+
+def finished(completion_ids: list[list[int]], stop_id: int, **columns: Any) -> list[float]:
+    """The built-in `finished_answer` reward, likewise."""
+    return [score * (ids[-1] == stop_id) for score, ids in zip(correct(**columns), completion_ids, strict=True)]
 
 
 def read_gsm8k(source: str) -> list[dict[str, str]]:

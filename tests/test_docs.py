@@ -9,15 +9,20 @@ import sys
 
 import pytest
 import tyro
-from support import ROOT, SCRIPTS, command, execute, function, metrics, torchrun, train
+from support import ROOT, SCRIPTS, command, execute, function, metrics, torchrun, train, write_jsonl
 from torch.distributed.run import get_args_parser
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-COMMANDS = [
-    (match[1], shlex.split(match[2], comments=True))
-    for text in PAGES.values()
-    for match in re.finditer(r"^torchrun.* (grpo|rloo|ppo|gpo)\.py(.*)$", text, re.M)
-]
+
+
+def commands(text):
+    """Each torchrun line's script and flags, with the page's shell arrays written out."""
+    arrays = dict(re.findall(r"^(\w+)=\(([^)]*)\)", text, re.M))
+    for script, line in re.findall(r"^torchrun.* (grpo|rloo|ppo|gpo)\.py(.*)$", text, re.M):
+        yield script, shlex.split(re.sub(r'"\$\{(\w+)\[@\]\}"', lambda use: arrays[use[1]], line), comments=True)
+
+
+COMMANDS = [found for text in PAGES.values() for found in commands(text)]
 
 
 def test_every_flag_in_the_docs_exists():
@@ -47,6 +52,15 @@ def test_commands_parse_and_those_on_the_examples_run(model, tmp_path, monkeypat
         monkeypatch.chdir(ROOT)
         module.main(dataclasses.replace(args, model=model(), steps=1, eval_prompts=4, output_dir=str(tmp_path)))
         assert {f"reward/{spec.split(':')[-1]}/mean" for spec in args.reward} <= metrics(tmp_path)[-1].keys()
+
+
+@pytest.mark.parametrize(("script", "words"), list(commands(PAGES[ROOT / "docs/gsm8k.md"]))[:2], ids=["grpo", "ppo"])
+def test_the_gsm8k_recipe_logs_both_accuracies(model, tmp_path, script, words):
+    module = importlib.import_module(script)
+    data = (write_jsonl(tmp_path / "rows.jsonl", [{"question": "1+2?", "answer": "1+2=3\n#### 3"}]),)
+    small = dict(model=model(), dataset=data, eval_dataset=data, steps=1, prompts_per_step=4, max_new_tokens=4)
+    module.main(dataclasses.replace(tyro.cli(module.Args, args=words), **small, output_dir=str(tmp_path / "run")))
+    assert {"eval/reward/strict_answer/mean", "eval/reward/answer/mean"} <= metrics(tmp_path / "run")[-1].keys()
 
 
 def test_the_picture_task_trains(small, tmp_path):

@@ -157,6 +157,17 @@ def test_zero_steps_only_evaluates(small, data):
     assert not (folder / "model").exists()
 
 
+def test_evaluation_measures_the_kl_to_the_reference(small, data, model):
+    def first(script, **more):
+        return metrics(train(script, **small(script, steps=0, eval_dataset=data["text"], **more)))[0]
+
+    other = model("qwen3", 1)
+    distance = first("grpo", teacher=other, kl_coef=0.0)["eval/teacher_kl"]
+    assert distance > 0.1
+    assert [first(script, reference=other)["eval/kl"] for script in ONLINE] == pytest.approx([distance] * 3)
+    assert first("rloo")["eval/kl"] == pytest.approx(0, abs=1e-6)
+
+
 def test_greedy_evaluation_ignores_the_seed(small, data):
     def score(seed, greedy):
         return metrics(
