@@ -23,7 +23,7 @@ CURVES = (
 @dataclass
 class Args:
     experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:VARIANT for a part of it
-    seeds: int | None = None  # how many; by default as many as the docs show
+    seeds: int | None = None  # how many; by default each variant's own number
     solutions: Path | None = None  # GSM8K's example_model_solutions.jsonl, for the experiment of that name
     results: Path = RESULTS  # runs that this folder holds already are not made again
 

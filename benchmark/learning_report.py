@@ -109,14 +109,15 @@ def sentiment(folder: Path, found: dict[str, Runs]) -> None:
         return [spread([run["perplexity"] for run in runs], 0), spread([run["distinct_pairs"] for run in runs])]
 
     base = stored(folder, "sentiment")["untrained"]
-    rows = [["Untrained", spread(values(next(iter(found.values())), REWARD)[:, 0]), "0", *text([base])]]
+    rows = [["Untrained", "", spread(values(next(iter(found.values())), REWARD)[:, 0]), "0", *text([base])]]
     for label, runs in found.items():
-        rows.append([NAMES[label], spread(values(runs, REWARD)[:, -1]), spread(kl(runs)[:, -1], 1), *text(runs)])
-    publish(folder, "sentiment", ["Policy", "Positive", "KL, nats", "Perplexity", "Distinct word pairs"], rows)
+        figures = [spread(values(runs, REWARD)[:, -1]), spread(kl(runs)[:, -1], 1), *text(runs)]
+        rows.append([NAMES[label], len(runs), *figures])
+    publish(folder, "sentiment", ["Policy", "Seeds", "Positive", "KL, nats", "Perplexity", "Distinct word pairs"], rows)
     # Quoted on one line each, so that a model's words cannot end the block or the marker.
     writers = {"Untrained": base} | {NAMES[label]: runs[0] for label, runs in found.items()}
     lines = [
-        f"{name:<10} " + json.dumps(run["samples"][i], ensure_ascii=False).replace("<", "\\u003c") + "\n"
+        f"{name:<10} " + json.dumps(run["samples"][i]).replace("<", "\\u003c") + "\n"
         for i in range(2)
         for name, run in writers.items()
     ]
@@ -131,11 +132,11 @@ def sentiment(folder: Path, found: dict[str, Runs]) -> None:
 
 
 def solutions(folder: Path, found: dict[str, Runs]) -> None:
-    rows = [
-        [f"`{label}`", *(spread(values(runs, name)[:, end], 3) for name in (RANKING, "eval/loss") for end in (0, -1))]
-        for label, runs in found.items()
-    ]
-    publish(folder, "solutions", ["Variant", "Ranking accuracy before", "after", "Loss before", "after"], rows)
+    rows = []
+    for label, runs in found.items():
+        ends = [spread(values(runs, name)[:, end], 3) for name in (RANKING, "eval/loss") for end in (0, -1)]
+        rows.append([f"`{label}`", len(runs), *ends])
+    publish(folder, "solutions", ["Variant", "Seeds", "Ranking accuracy before", "after", "Loss before", "after"], rows)
 
 
 def before_and_after(experiment: str, label: str, runs: Runs) -> list[Any]:

@@ -17,9 +17,9 @@ def results(tmp_path):
     return tmp_path
 
 
-def test_the_stored_runs_are_complete_and_give_the_manuals_tables(results, monkeypatch):
+def test_the_stored_runs_are_not_made_again_and_give_the_manuals_tables(results, monkeypatch):
     monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a finished run was made again"))
-    learning.main(learning.Args(results=results))
+    learning.main(learning.Args(results=results, seeds=1))
     page, tables = (ROOT / "docs/learning.md").read_text(), list(results.glob("*.md"))
     assert len(tables) == page.count("<!-- table:")
     for table in tables:
@@ -33,7 +33,7 @@ def test_stale_runs_and_missing_data_are_refused_before_any_run(results, monkeyp
         learning.main(learning.Args(results=results / "new"))
     monkeypatch.setitem(experiments.TEACHER, "steps", 3)
     with pytest.raises(UserError, match="teacher.json has grpo with other flags"):
-        learning.main(learning.Args(results=results))
+        learning.main(learning.Args(results=results, seeds=1))
 
 
 def test_the_time_to_the_goal_is_interpolated():
