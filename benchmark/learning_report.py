@@ -112,7 +112,7 @@ def sentiment(folder: Path, found: dict[str, Runs]) -> None:
     rows = [["Untrained", "", spread(values(next(iter(found.values())), REWARD)[:, 0]), "0", *text([base])]]
     for label, runs in found.items():
         figures = [spread(values(runs, REWARD)[:, -1]), spread(kl(runs)[:, -1], 1), *text(runs)]
-        rows.append([NAMES[label], len(runs), *figures])
+        rows.append([NAMES[label], str(len(runs)), *figures])
     publish(folder, "sentiment", ["Policy", "Seeds", "Positive", "KL, nats", "Perplexity", "Distinct word pairs"], rows)
     # Quoted on one line each, so that a model's words cannot end the block or the marker.
     writers = {"Untrained": base} | {NAMES[label]: runs[0] for label, runs in found.items()}
