@@ -9,7 +9,7 @@ demo: .venv/core.stamp
 	$(BIN)/torchrun grpo.py
 
 test: .venv/test.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

@@ -19,6 +19,13 @@ from support import function, write_jsonl  # noqa: E402
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and it matches the processes that tests start
 
+SLOW = ["test_ranks.py", "test_compile.py", "test_faults.py", "test_gradients.py", "test_real_models.py"]
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: [*SLOW, item.path.name].index(item.path.name))
+
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):

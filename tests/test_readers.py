@@ -70,11 +70,11 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
         ("a.csv", "question,Question\n1,2\n", "names a column twice"),
         ("a.csv", "question;answer\nx;1,234\n", "line 2: the comma in 1,234"),
         ("a.csv", "question\nСколько будет\n".encode("cp1251"), "line 2: the encoding"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "Cannot read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.xlsx", b"PK", "unknown format"),
         ("a.parquet", b"nothing", "Cannot read"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: str(value)[:24],  # Workers must collect the same names, so no case may hold the time.
 )
 def test_errors_name_the_place_and_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
