@@ -73,7 +73,7 @@ class Args:
     max_prompt_tokens: int = 1024  # longer prompts are dropped
     max_new_tokens: int = 1024  # longer completions are cut, and get no end token
 
-    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 512 on a CPU
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
     cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU

@@ -104,7 +104,7 @@ class Args:
     top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
 
-    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 512 on a CPU
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
     sample_rows: int = 256  # the most completions that a rank samples at once
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups

@@ -5,6 +5,7 @@ each token is followed by all that continues it, up to `ends[token]`. So token q
 when `k <= q < ends[k]`.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
+
+from common import native
 
 # Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
 QUERY_BLOCK = {"cpu": 64, "cuda": 1024}
@@ -58,6 +61,37 @@ def _compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True)
 
 
+class _Native(torch.autograd.Function):
+    """attention.c, on float32 tensors [tokens, heads, D]."""
+
+    @staticmethod
+    def serves(k: Tensor, v: Tensor, cap: float | None) -> bool:
+        return v.is_cpu and v.dtype == torch.float32 and k.shape == v.shape and not cap and bool(native.library())
+
+    @staticmethod
+    def run(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float, grad: Tensor | None) -> tuple[Tensor, Tensor]:
+        (tokens, heads, size), threads = k.shape, torch.get_num_threads()
+        assert len(ends) == len(q) == tokens and q.shape[2] == size and ends.dtype == torch.long
+        shares = min(threads // math.gcd(threads, heads), 8)  # of each head, to keep all threads busy
+        out, grad_kv = torch.zeros_like(q), k.new_zeros(2, 0 if grad is None else shares, *k.shape)
+        sizes = tokens, heads, q.shape[1] // heads, size, shares
+        native.call("attend_packed", q, k, v, ends, grad, out, *grad_kv, *sizes, scale)
+        return out, grad_kv
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float) -> Tensor:
+        q, k, v, ends = (x.contiguous() for x in (q, k, v, ends))
+        ctx.save_for_backward(q, k, v, ends)
+        ctx.scale = scale
+        return _Native.run(q, k, v, ends, scale, None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, ends = ctx.saved_tensors
+        grad_q, grad_kv = _Native.run(q, k, v, ends, ctx.scale, grad.contiguous())
+        return grad_q, *grad_kv.sum(1), None, None
+
+
 class PackedLayout:
     def __init__(self, ends: Tensor, device: torch.device, block_sparse: bool = False) -> None:
         self.ends = ends  # on the CPU, so that planning the blocks does not wait for the device
@@ -70,6 +104,8 @@ class PackedLayout:
         # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
         if self.block_sparse and len(self.ends) > SPARSE_BLOCK:
             return self._sparse(q, k, v, scale, cap)
+        if _Native.serves(k, v, cap):
+            return _Native.apply(*(x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.ends, scale)[None]
         if not torch.is_grad_enabled():
             return self._blockwise(q, k, v, scale, cap)
         # Every block has its own copy of the keys it sees. Keeping those would take memory beyond the budget.

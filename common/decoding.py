@@ -5,13 +5,14 @@ Shapes: P distinct prompts of up to L tokens, G slots a prompt, R rows, T new to
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from common import native
 from common.attention import PackedLayout, soft_cap
 from common.episodes import Episode, Prompt
 from common.models import LogitTransform
@@ -27,9 +28,9 @@ class Cache:
 
     def __init__(self, prompt_lengths: Tensor, slots: int, rows: int, new_tokens: int) -> None:
         positions = torch.arange(max(int(prompt_lengths.max()), 2), device=prompt_lengths.device)
-        self.prompt_bias = torch.where(positions < prompt_lengths[:, None], 0, -torch.inf)[:, None, None]  # [P,1,1,L]
+        self.prompt_bias = torch.where(positions < prompt_lengths[:, None], 0, -torch.inf)[:, None]  # [P, 1, L]
         self.slots = prompt_lengths.new_empty(len(prompt_lengths), slots)  # [P, G], only for its shape
-        self.rows, self.new_tokens = rows, new_tokens
+        self.prompt_lengths, self.rows, self.new_tokens = prompt_lengths, rows, new_tokens
         self.prompts: dict[int, list[Tensor]] = {}  # layer: keys and values [P, H, L, D]
         self.completions: dict[int, list[Tensor]] = {}  # layer: keys and values [R, H, T, D]
 
@@ -39,8 +40,21 @@ class Cache:
             count, length = len(self.prompt_bias), self.prompt_bias.shape[-1]
             self.prompts[layer] = [x.new_zeros(count, len(x), length, x.shape[2]) for x in pair]
             self.completions[layer] = [x.new_zeros(self.rows, len(x), self.new_tokens, x.shape[2]) for x in pair]
+            for stored in self.prompts[layer] + self.completions[layer]:
+                torch._dynamo.mark_static(stored, [1, 3])
         for stored, x in zip(self.prompts[layer], pair, strict=True):
             stored[which, :, : paths.shape[1]] = x[:, paths].transpose(0, 1)
+
+    def declare_sizes(self) -> None:
+        """Tell the compiler what all layers share. Reasoning about each tensor's own sizes takes it many minutes."""
+        prompts, _, length = self.prompt_bias.shape
+        torch._check(self.slots.shape[0] == prompts)
+        rows, _, new_tokens, _ = next(iter(self.completions.values()))[0].shape
+        for layers, count, tokens in (self.prompts, prompts, length), (self.completions, rows, new_tokens):
+            for pair in layers.values():
+                for stored in pair:
+                    torch._check(stored.shape[0] == count)
+                    torch._check(stored.shape[2] == tokens)
 
 
 class _Prefill(PackedLayout):
@@ -56,34 +70,70 @@ class _Prefill(PackedLayout):
 
 
 class _Step:
-    """Attention for one token a row: a softmax over the row's prompt and its own completion together."""
+    """Attention for one token a row: a softmax over the row's prompt and its own completion together.
+
+    Decoding is bound by the number of operations, so all that does not depend on the layer is done once.
+    """
 
     def __init__(self, cache: Cache, slots: Tensor, cursor: Tensor, window: Tensor) -> None:
         self.cache, self.cursor = cache, cursor
         self.prompt, self.slot = slots // cache.slots.shape[1], slots % cache.slots.shape[1]  # [R]
         self.rows = torch.arange(len(slots), device=slots.device)
-        self.bias = torch.cat(
-            [cache.prompt_bias[self.prompt], (window <= cursor).log().expand(len(slots), 1, 1, -1)], 3
-        )
+        self.bias = torch.cat([cache.prompt_bias[self.prompt], (window <= cursor).log().expand(len(slots), 1, -1)], 2)
+        self.tables: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def _by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Multiply each row of x by its prompt's matrix, in one product a prompt."""
-        table = x.new_zeros(matrices.shape[0], x.shape[1], self.cache.slots.shape[1], *x.shape[2:])
-        table[self.prompt, :, self.slot] = x
-        return (table.flatten(2, 3) @ matrices).unflatten(2, (-1, x.shape[2]))[self.prompt, :, self.slot]
+    def _table(self, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row and head's place in a table [P, H, G], the one in each place (any, if it is empty), and the bias."""
+        if heads not in self.tables:
+            prompts, slots = self.cache.slots.shape
+            head = torch.arange(heads, device=self.rows.device)
+            places = ((self.prompt[:, None] * heads + head) * slots + self.slot[:, None]).flatten()
+            holders = places.new_zeros(prompts * heads * slots)
+            holders[places] = torch.arange(places.shape[0], device=places.device)
+            self.tables[heads] = places, holders, self.bias.repeat_interleave(heads, dim=0)
+        return self.tables[heads]
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
-        prompt_keys, prompt_values = self.cache.prompts[module.layer_idx]
+        rows, heads, _, size = k.shape
+        places, holders, bias = self._table(heads)
+
+        def by_prompt(x: Tensor, matrices: Tensor) -> Tensor:
+            """Multiply each row of x by its prompt's matrix, in one product a prompt and head."""
+            table = x.index_select(0, holders).view(matrices.shape[0], -1, x.shape[2]).bmm(matrices)
+            return table.view(-1, x.shape[1], table.shape[2]).index_select(0, places)
+
+        prompt_keys, prompt_values = (x.flatten(0, 1) for x in self.cache.prompts[module.layer_idx])
+        split = prompt_keys.shape[1]
+        length = bias.shape[2] - split
         keys, values = self.cache.completions[module.layer_idx]
-        keys[self.rows, :, self.cursor] = k[:, :, 0].float()
-        values[self.rows, :, self.cursor] = v[:, :, 0]
-        rows, split = q.shape[0], prompt_keys.shape[2]
-        length = self.bias.shape[3] - split
-        q = q.reshape(rows, k.shape[1], -1, q.shape[3]).float() * scale  # [R, H, queries for a key head, D]
-        scores = torch.cat([self._by_prompt(q, prompt_keys.mT), q @ keys[:rows, :, :length].mT], dim=3)
-        weights = (soft_cap(scores, cap) + self.bias).softmax(3).to(v.dtype)
-        output = self._by_prompt(weights[..., :split], prompt_values) + weights[..., split:] @ values[:rows, :, :length]
-        return output.reshape(rows, 1, -1, v.shape[3])
+        keys[self.rows, :, self.cursor] = k.squeeze(2).float()
+        values[self.rows, :, self.cursor] = v.squeeze(2)
+        keys, values = (x[:rows, :, :length].flatten(0, 1) for x in (keys, values))
+        q = q.reshape(rows * heads, -1, size).float() * scale  # [R * H, queries for a key head, D]
+        scores = torch.cat([by_prompt(q, prompt_keys.mT), q.bmm(keys.mT)], dim=2)
+        early, late = (soft_cap(scores, cap) + bias).softmax(2).to(v.dtype).split([split, length], dim=2)
+        return (by_prompt(early, prompt_values) + late.bmm(values)).view(rows, 1, -1, v.shape[3])
+
+
+class _NativeStep(_Step):
+    """The same in one call of decoding.c, for the layers that it can serve."""
+
+    @cached_property
+    def prompt_lengths(self) -> Tensor:
+        return self.cache.prompt_lengths[self.prompt]
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        rows, heads, _, size = k.shape
+        plain = not cap and k.shape == v.shape and q.dtype == k.dtype == v.dtype == torch.float32
+        if not (native.library() and plain and size in range(8, 257, 8)):
+            return super().attend(module, q, k, v, scale, cap)
+        prompts, own = self.cache.prompts[module.layer_idx], self.cache.completions[module.layer_idx]
+        out, new = q.new_empty(rows, 1, q.shape[1], size), [x.contiguous() for x in (q, k, v)]
+        tensors = out, *new, *prompts, *own, self.prompt, self.prompt_lengths
+        shapes = rows, heads, q.shape[1] // heads, size // 8, prompts[0].shape[2], own[0].shape[2]
+        assert self.cursor.item() < own[0].shape[2]
+        native.call("attend", *tensors, *shapes, self.cursor.item(), scale)
+        return out
 
 
 def decode_step(
@@ -91,7 +141,10 @@ def decode_step(
 ) -> Tensor:
     """Logits [R, V] after one more token. `state` [R, 3] holds each row's token, prompt length and slot."""
     tokens, offsets, slots = state.unbind(1)
-    layout = _Step(cache, slots, cursor, window)
+    if torch.compiler.is_compiling():
+        cache.declare_sizes()
+    kind = _NativeStep if state.is_cpu and not torch.compiler.is_compiling() else _Step
+    layout = kind(cache, slots, cursor, window)
     positions = (offsets + cursor)[:, None]
     output = model.base_model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, layout=layout)
     return transform(model.get_output_embeddings()(output.last_hidden_state[:, 0]))
@@ -102,7 +155,8 @@ def compiled_step() -> Callable[..., Tensor]:
     from torch.fx.experimental import _config as shapes
 
     # Otherwise sizes that happen to be equal at first are taken to be equal always, and the step compiles again.
-    return shapes.patch(use_duck_shape=False)(torch.compile(decode_step, dynamic=True))  # type: ignore[attr-defined]
+    step = shapes.patch(use_duck_shape=False)(torch.compile(decode_step, dynamic=True))  # type: ignore[attr-defined]
+    return torch._dynamo.config.patch(specialize_float=True)(step)  # or it is traced twice, to find them constant
 
 
 class SharedDecoder:

@@ -9,7 +9,7 @@ import mmap
 import os
 import platform
 
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
 
 
 def retain() -> None:
@@ -18,6 +18,7 @@ def retain() -> None:
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_ARENA_MAX, 1)  # or what the threads that load a model took is never used again
     libc.mallopt(M_MXFAST, 0)  # small free blocks must merge too, or they split the large ones
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     # Stretch the heap and ask for huge pages over it. Addresses that are never touched cost no memory.

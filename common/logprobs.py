@@ -111,13 +111,11 @@ class _LogProbs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=saved.dtype)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        # oneDNN copies a left operand that is transposed, so make that the same small one for every tile.
-        columns = hidden.T.contiguous()
         for tile, rows, logits in _tiles(hidden, weight, bias):
             grad = ctx.tile_gradient(logits, targets - tile.start, terms, *ctx.transform)
             grad_hidden += product(grad, rows.T)
             if grad_weight is not None:
-                grad_weight[tile] = product(columns, grad.T).T
+                grad_weight[tile] = product(grad.T, hidden.T)
             if grad_bias is not None:
                 grad_bias[tile] = grad.sum(0, dtype=saved.dtype)
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None

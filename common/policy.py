@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from common import linear, logprobs, lora, models, padded, ranks
+from common import linear, logprobs, lora, models, padded, pointwise, ranks
 from common.attention import PackedLayout
 from common.console import say
 from common.decoding import SharedDecoder
@@ -25,7 +25,8 @@ from common.sampler import Decoder, Sampler
 from common.tokenizer import Tokenizer
 
 # By default a pass has this much room beside the longest prompt, so that completions can share theirs.
-DEFAULT_ROOM = {"cpu": 512, "cuda": 4096}
+DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
+READING_ROOM = 2048  # on a CPU, for a pass without a gradient, which keeps no activations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +68,16 @@ class Policy(nn.Module):
         self.fingerprint = models.fingerprint(self.model, new_adapter=not source.adapter)
         self._stack = [models.decoder_layers(self.model)]  # in a list, lest its weights get a second name
         self._choose_path(quiet=frozen)
+        # Other passes round differently. In bfloat16, that would show in the ratio to an unchanged policy.
+        roomy = self.fast and self.dtype == torch.float32 and not settings.micro_batch_tokens
+        self.reading_budget = max(self.budget, settings.longest_prompt + READING_ROOM) if roomy else self.budget
         if frozen:
             self.requires_grad_(False)
         if frozen or adapted:
             self._shrink_frozen_layers()
-        if not frozen:
+        if frozen:
+            linear.halve_weights(self.layers)
+        else:
             self.sampler = Sampler(self.model, self.dtype, self._decoder, pack=not settings.compile)
         for block in self.blocks():
             forward: Any = type(block).forward
@@ -105,12 +111,14 @@ class Policy(nn.Module):
             if problem:
                 say(f"{name} uses the plain attention kernel, because the block-sparse one failed: {problem}")
         if settings.fast_path and ranks.device().type == "cpu":
-            linear.use_onednn(self.model)
+            linear.reroute(self.model)
+            if not settings.compile:  # the compiler fuses these itself, and would compile each layer anew
+                pointwise.fuse(self.model)
 
     def _shrink_frozen_layers(self) -> None:
         """Store frozen matrices in the compute type, to which every pass would round them anyway."""
         for module in self.layers.modules():
-            if type(module) in (nn.Linear, linear.OneDnnLinear) and not module.weight.requires_grad:
+            if type(module) in (nn.Linear, linear.FastLinear) and not module.weight.requires_grad:
                 module.to(self.dtype)
 
     def _decoder(self, model: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
@@ -132,7 +140,8 @@ class Policy(nn.Module):
         starts = [0, *accumulate(episode.length for episode in episodes)]
         numbers = list(range(len(episodes)) if which is None else which)
         encoder = self.source.kind == "encoder-decoder"
-        parts = plan([episodes[i] for i in numbers], self.budget, ranks.world_size(), self.fast, encoder)
+        budget = self.budget if torch.is_grad_enabled() else self.reading_budget
+        parts = plan([episodes[i] for i in numbers], budget, ranks.world_size(), self.fast, encoder)
         batches = []
         for part in parts[ranks.rank() :: ranks.world_size()]:
             members = [numbers[j] for j in part]

@@ -48,7 +48,7 @@ class RewardModel:
         require(
             not missing, f"{self.source.name} is not a trained sequence classifier: it lacks {', '.join(missing[:3])}."
         )
-        linear.use_onednn(model)
+        linear.reroute(model)
         return model.eval().to(ranks.device())
 
     def _encode(self, talk: list[Message]) -> list[int]:

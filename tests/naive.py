@@ -154,7 +154,7 @@ def stored_groups(flags):
 def check_second_step(script, flags):
     """The second step's gradient, since in the first the KL is 0 and the value head is blank."""
     folder, trained = flags["output_dir"], weights(flags["output_dir"], 1)
-    model, reference = load(flags["model"]), load(flags.get("reference") or flags["model"])
+    model, reference = load(flags["model"]).float(), load(flags.get("reference") or flags["model"]).float()
     teacher = load(flags["teacher"]) if flags.get("teacher") else None
     if rank := flags.get("lora_rank"):
         targets = {name.removeprefix("model.").partition(".lora_")[0] for name in trained if name.startswith("model.")}

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import assert_same_gradient, gradient, rollouts, train
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from common import decoding
 
@@ -30,6 +31,9 @@ def test_the_decode_step_is_one_graph_and_recompilations_are_bounded(small, monk
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
     assert 1 <= step.frame_count <= 3
     assert 1 <= layers.frame_count <= 16
+    # Compiling is slow if each layer brings sizes of its own. These are rows, prompts, slots and lengths.
+    inputs = [node.meta["example_value"] for node in step.graphs[-1].graph.find_nodes(op="placeholder")]
+    assert 1 <= len(free_symbols(inputs)) <= 7
     assert rollouts(compiled, 1) == rollouts(plain, 1)
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
 

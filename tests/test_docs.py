@@ -97,7 +97,7 @@ def test_a_wheel_runs_from_another_folder(small, tmp_path):
     built = execute([sys.executable, "-m", "pip", "install", *options, source])
     assert built.returncode == 0, built.stderr
     assert all((tmp_path / "site" / f"{script}.py").exists() for script in SCRIPTS)
-    assert {path.name for path in tmp_path.glob("site/common/*.py")} == {path.name for path in ROOT.glob("common/*.py")}
+    assert {path.name for path in tmp_path.glob("site/common/*.*")} == {path.name for path in ROOT.glob("common/*.*")}
     flags = small("grpo", steps=1)
     del flags["output_dir"]
     result = execute(

@@ -7,7 +7,7 @@ import torch
 from support import execute
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import linear, logprobs
+from common import logprobs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # without a GPU, Triton's interpreter runs the kernels
 
@@ -114,19 +114,3 @@ def test_no_tensor_holds_all_logits():
     with Watch():
         sum(logprobs.from_hidden(hidden, weight, None, torch.arange(1024))).sum().backward()
     assert 0 < max(sizes) <= 1024 * 30_000 / 10
-
-
-def test_onednn_layers_equal_the_stock_ones():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(12, 20), linear.Conv1D(7, 20), torch.nn.Linear(7, 3, bias=False))
-    x = torch.randn(2, 5, 12, requires_grad=True)
-
-    def results():
-        output = model(x)
-        return output, *torch.autograd.grad(output.square().sum(), [x, *model.parameters()])
-
-    expected = results()
-    linear.use_onednn(model)
-    torch.testing.assert_close(results(), expected)
-    with torch.no_grad(), linear.packed_weights(model):
-        torch.testing.assert_close(model(x), expected[0])

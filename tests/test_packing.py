@@ -9,9 +9,12 @@ from transformers import Gemma2Config
 
 from common.attention import PackedLayout
 from common.episodes import Episode, Prompt
+from common.models import Source
 from common.packing import merge, pack, pad
 from common.planning import plan
+from common.policy import Policy, Settings
 from common.probe import block_sparse_problem
+from common.tokenizer import Tokenizer
 
 
 def random_episodes(rng):
@@ -86,3 +89,16 @@ def test_ranks_get_like_work_and_groups_stay_whole():
     assert [len(part) for part in plan(episodes, 1400, 3, packed=True)] == [16, 16, 16]
     assert [len(part) for part in plan(episodes, 300, 1, packed=True)] == [8] * 6
     assert plan([], 300, 2, packed=True) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [({}, 1), ({"micro_batch_tokens": 800}, 3), ({"precision": "bfloat16"}, 3), ({"fast_path": False}, 3)],
+    ids=str,
+)
+def test_only_default_float32_packed_passes_grow_without_a_gradient(model, options, passes):
+    policy = Policy(Tokenizer(Source(model())), Settings(longest=40, longest_prompt=10, **options))
+    episodes = [Episode(Prompt([i] * 2), ids=[5] * 30, chosen=[True] * 30) for i in range(60)]
+    assert len(policy.micro_batches(episodes)) == 3
+    with torch.no_grad():
+        assert len(policy.micro_batches(episodes)) == passes

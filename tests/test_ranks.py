@@ -1,10 +1,12 @@
 """The same run for any token budget and any number of real processes, under DDP and FSDP."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import naive
 import pytest
+import tiny
 import torch
 from support import (
     SCRIPTS,
@@ -77,10 +79,12 @@ def runs(small, data, tmp_path_factory):
             moved = small(script, **options)
             add(f"moved-{script}-{mode}", 3, script, moved | {"steps": 2})
             plans[2].append((script, moved | {"resume": True, "parallel": "fsdp" if mode == "ddp" else "ddp"}))
+    halved = tiny.build("llama", tmp_path_factory.mktemp("halved"), dtype=torch.bfloat16)
     for mode in MODES:
         options = {"parallel": mode, "mask_truncated": True, "max_new_tokens": 1, "top_k": 1, "loss_type": "dapo"}
         add(f"masked-{mode}", 2, "grpo", small("grpo", **options))
         add(f"bfloat16-{mode}", 2, "ppo", small("ppo", parallel=mode, precision="bfloat16"))
+        add(f"halved-{mode}", 2, "rloo", small("rloo", parallel=mode, model=halved))
     options = {"dynamic_sampling_rounds": 2, "reward": function("sometimes_constant"), "prompts_per_step": 3}
     for ranks in (1, 2):
         add(f"qlora-{ranks}", ranks, "ppo", small("ppo", lora_rank=2, load_in_4bit=True, value_layers=1))
@@ -90,13 +94,20 @@ def runs(small, data, tmp_path_factory):
     return named
 
 
+@pytest.fixture(scope="module")
+def alone(small, data):
+    """The run in one plain process that several splits over ranks must equal."""
+    held_out = {"eval_dataset": data["text"], "eval_prompts": 2}
+    return cache(lambda script, **options: train(script, **small(script, **options, **held_out)))
+
+
 @pytest.mark.parametrize("label", NAIVE)
-def test_ranks_change_neither_samples_nor_gradient(runs, small, data, label):
+def test_ranks_change_neither_samples_nor_gradient(runs, alone, label):
     _, script, options = NAIVE[label]
     folder = runs[label]["output_dir"]
     naive.check_second_step(script, runs[label])
     own = {k: v for k, v in options.items() if k not in ("parallel", "micro_batch_tokens", "cpu_offload", "shard_size")}
-    single = train(script, **small(script, **own, eval_dataset=data["text"], eval_prompts=2, steps=2))
+    single = alone(script, **own)
     assert_same_gradient(gradient(folder, 1), gradient(single, 1))
     for ours, theirs in zip(metrics(folder)[:2], metrics(single)[:2], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
@@ -191,3 +202,10 @@ def test_dynamic_sampling_replaces_constant_groups(runs):
 
 def test_qlora_on_two_ranks(runs):
     assert_same_gradient(*(gradient(runs[f"qlora-{ranks}"]["output_dir"], 1) for ranks in (1, 2)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_reference_stored_in_half_the_room_gives_the_same_run(runs, mode):
+    flags = runs[f"halved-{mode}"]
+    assert metrics(flags["output_dir"])[0]["kl"] == 0
+    naive.check_second_step("rloo", flags)

@@ -1,0 +1,54 @@
+"""Build the C kernels of this folder when first needed, for the very x86 CPU that they are to run on."""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common import ranks
+from common.console import say
+from common.errors import brief
+
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
+X86 = INSTRUCTIONS in ("AVX2", "AVX512")
+# GCC, because its OpenMP calls go to the threads that torch has already. A second pool would fight them for the cores.
+COMPILER = ["gcc", "-O2", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+SIGNATURES = {  # a letter for each argument: pointer, integer or float
+    "make_panels": "ppiiii",
+    "times_panels": "pppiii",
+    "times_weight": "pppiiiiiii",
+    "attend": "ppppppppppiiiiiiif",
+    "attend_packed": "ppppppppiiiiif",
+    "normalize": "pppiif",
+    "normalize_backward": "pppppiif",
+    "gate": "pppi",
+    "gate_backward": "pppppi",
+}
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    if not X86 or ranks.device().type != "cpu":
+        return None
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            built, sources = f"{folder}/kernels.so", Path(__file__).parent.glob("*.c")
+            # In a group of its own, so that a Ctrl-C that asks the run to save and stop does not end the build.
+            subprocess.run([*COMPILER, *sources, "-lm", "-o", built], check=True, capture_output=True, process_group=0)
+            kernels = ctypes.CDLL(built)
+    except (OSError, subprocess.CalledProcessError) as error:
+        say(f"The run will be slower, because gcc could not build the CPU kernels: {brief(error)}")
+        return None
+    kinds = {"p": ctypes.c_void_p, "i": ctypes.c_long, "f": ctypes.c_float}
+    for name, letters in SIGNATURES.items():
+        getattr(kernels, name).argtypes = [kinds[letter] for letter in letters]
+    return kernels
+
+
+def call(name: str, *arguments: Tensor | float | None) -> None:
+    """Run a kernel. It gets tensors as bare addresses, so their types, shapes and strides are the caller's care."""
+    getattr(library(), name)(*[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])

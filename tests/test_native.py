@@ -1,0 +1,188 @@
+"""The C kernels against float64 and against the torch code that GPUs run."""
+
+import copy
+import shutil
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from support import metrics, rollouts, train
+from test_gradients import FAST
+
+from common import attention, decoding, linear, native, panels, pointwise
+from common.episodes import Episode, Prompt
+from common.packing import merge
+
+pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Has the kernels built anew, by another command."""
+    native.library.cache_clear()
+    yield lambda command: monkeypatch.setattr(native, "COMPILER", command)
+    native.library.cache_clear()
+
+
+@pytest.fixture(params=[1, 2, 3, 4])
+def threads(request):
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(1)
+
+
+def layouts(matrix):
+    """The same values by rows, by columns, and with gaps."""
+    return matrix, matrix.T.contiguous().T, matrix.repeat_interleave(2, dim=1)[:, ::2]
+
+
+def assert_product(result, x, weight, bias):
+    torch.testing.assert_close(result.double(), x.double() @ weight.double().T + bias, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("lanes", "flag"), [(8, "-U__AVX512F__"), (16, "-D__AVX512F__")])
+def test_products_at_every_edge_of_a_tile_and_a_block(compiler, lanes, flag):
+    compiler([*native.COMPILER, flag])
+    torch.manual_seed(0)
+    for inputs, outputs in [(1, 1), (5, 15), (64, 16), (33, 17), (7, 32), (288, 40), (579, 97)]:
+        weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
+        for strided in layouts(weight):
+            layer = panels.Panels(native.library(), strided, bias)
+            assert layer.panels.shape[2] == 2 * lanes
+            for rows in [*range(1, 14), 324, 325]:
+                for x in layouts(torch.randn(rows, inputs)):
+                    assert_product(layer(x), x, weight, bias)
+                    assert_product(panels.product(native.library(), x, strided, bias), x, weight, bias)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 3), (5, 70), (400, 33), (1000, 20), (1400, 50)])
+def test_a_row_of_a_product_depends_on_neither_threads_nor_other_rows(threads, rows, outputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 300), torch.randn(outputs, 300)
+    result = panels.product(native.library(), x, weight, None)
+    assert_product(result, x, weight, 0)
+    torch.set_num_threads(1)
+    assert torch.equal(result[-1:], panels.product(native.library(), x[-1:], weight, None))
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "spread"),
+    [(9, 3, 64, 1), (2, 2, 5, 1), (4, 1, 300, 1), (100, 1, 4, 1), (4, 2, 8, 6)],
+)
+@pytest.mark.parametrize(("kernel", "threads"), [("c", 1), ("c", 2), ("c", 4), ("torch", 1)], indirect=["threads"])
+def test_packed_attention_has_a_dense_masks_gradient(monkeypatch, kernel, threads, heads, key_heads, size, spread):
+    if kernel == "c":
+        monkeypatch.setattr(attention.PackedLayout, "_blockwise", lambda *_: pytest.fail("the kernel did not run"))
+    else:
+        monkeypatch.setattr(attention._Native, "serves", lambda *_: False)
+    torch.manual_seed(0)
+    for sequences in ([[1]], [[1] * 40 + [2] * 300, [1] * 40 + [3] * 7, [1] * 9 + [4], [5] * 30]):
+        ends = merge(sequences).ends
+        qkv = [(spread * torch.randn(1, n, len(ends), size)).requires_grad_() for n in (heads, key_heads, key_heads)]
+        tokens = torch.arange(len(ends))
+        mask = (tokens <= tokens[:, None]) & (tokens[:, None] < ends)
+        dense = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in qkv), mask, enable_gqa=True)
+        ours = attention.PackedLayout(ends, ends.device).attend(None, *qkv, size**-0.5, None).transpose(1, 2)
+        grad = torch.randn_like(ours)
+        results = [(y.float(), *torch.autograd.grad(y, qkv, grad.to(y.dtype))) for y in (ours, dense)]
+        torch.testing.assert_close(*results, atol=5e-5 * spread**2, rtol=1e-4)
+
+
+def test_packed_attention_does_not_hide_an_overflow():
+    q, k, v = torch.ones(3, 1, 1, 4, 8)
+    q[0, 0, 2, 0] = torch.nan
+    output = attention.PackedLayout(merge([[1] * 4]).ends, q.device).attend(None, q, k, v, 1.0, None)
+    assert output[0, :, 0, 0].isnan().tolist() == [False, False, True, False]
+
+
+def fused_modules(model):
+    linear.reroute(model)
+    pointwise.fuse(model)
+    return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+
+
+@pytest.mark.parametrize("variant", ["plain", "bias", "frozen", "adapter", "huge gates"])
+def test_fused_norms_and_gates_equal_the_models_own(threads, variant):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**tiny.ATTENTION | {"intermediate_size": 77}, mlp_bias=variant == "bias")
+    own = transformers.LlamaModel(config).eval()
+    for name, weight in own.named_parameters():
+        weight.data.normal_(std=50 if variant == "huge gates" and "gate_proj" in name else 0.2)
+        weight.requires_grad_(variant != "frozen" or "embed" in name)
+    fused = copy.deepcopy(own)
+    assert fused_modules(fused) == {"LlamaRMSNorm", "LlamaMLP"}
+    if variant == "adapter":  # added afterwards, as a fork might
+        for model in (own, fused):
+            torch.manual_seed(1)
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False), model)
+    ids, grad = torch.randint(2, 20, (40, 31)), torch.randn(40, 31, config.hidden_size)
+    results = []
+    for model in (fused, own):
+        output, trained = model(ids)[0], [weight for weight in model.parameters() if weight.requires_grad]
+        with torch.no_grad():
+            results.append([model(ids)[0], output, *torch.autograd.grad(output, trained, grad)])
+    for ours, expected in zip(*results, strict=True):
+        assert (ours - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        ("qwen2", {}, {"Qwen2RMSNorm", "Qwen2MLP"}),
+        ("llama", {"hidden_act": "gelu"}, {"LlamaRMSNorm"}),
+        ("gemma2", {}, set()),  # its norm adds 1 to the weight, and its gate is a GELU
+    ],
+)
+def test_only_modules_that_compute_the_same_are_fused(kind, options, expected):
+    config = transformers.AutoConfig.for_model(kind, **tiny.ATTENTION, **options)
+    assert fused_modules(transformers.AutoModel.from_config(config)) == expected
+
+
+def test_packed_weights_take_only_what_they_can_read_and_are_never_stale():
+    model, x = torch.nn.Linear(4, 3), torch.ones(2, 1, 4)
+    linear.reroute(model)
+    for value in (1.0, 2.0):
+        model.weight.data.fill_(value)
+        with torch.no_grad(), linear.packed_weights(model):
+            assert model.packed.takes(x)
+            assert not any(map(model.packed.takes, [x.double(), x[..., :3], torch.ones(panels.MAX_ROWS + 1, 4)]))
+            torch.testing.assert_close(model(x), (4 * value + model.bias).expand(2, 1, 3))
+    assert model.packed is None
+
+
+@pytest.mark.parametrize("head_size", [8, 24, 64, 256, 12, 264])
+def test_decoding_equals_the_models_own_pass_as_rows_finish(monkeypatch, head_size):
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.ATTENTION, head_dim=head_size)).eval()
+    sequences = [[5, 6, 7], [8] * 19, [5, 6, 7], [9]]
+    tokens = torch.randint(2, 20, (4, 12))
+    with torch.no_grad():
+        own = [
+            model(torch.tensor([[*start, *rest]])).logits[0, -12:]
+            for start, rest in zip(sequences, tokens, strict=True)
+        ]
+        attention.install(model)
+        if head_size not in (12, 264):  # those two are left to torch
+            monkeypatch.setattr(decoding._Step, "attend", lambda *_: pytest.fail("the kernel did not run"))
+        decoder = decoding.SharedDecoder(model, [Episode(Prompt(ids)) for ids in sequences], 12, budget=64)
+        for step in range(12):
+            decoder.advance(tokens[decoder.live, step], [(row, step) in ((0, 3), (1, 9)) for row in decoder.live])
+            torch.testing.assert_close(decoder.logits, torch.stack(own)[decoder.live, step], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_without_a_compiler_a_run_says_so_once_and_does_the_same(small, compiler, capsys, name):
+    built = train("grpo", **small("grpo", name, steps=1))
+    assert "gcc" not in capsys.readouterr().out
+    native.library.cache_clear()
+    compiler(["false" if name == "llama" else "no-such-compiler"])
+    plain = train("grpo", **small("grpo", name, steps=1))
+    printed = capsys.readouterr().out
+    assert printed.count("gcc could not build") == 1 and "takes the fast path" in printed
+    assert [group["completions"] for group in rollouts(plain, 1)] == [
+        group["completions"] for group in rollouts(built, 1)
+    ]
+    assert metrics(plain)[0]["sampler_gap"] < 1e-4
+    assert metrics(plain)[0]["grad_norm"] == pytest.approx(metrics(built)[0]["grad_norm"], rel=1e-3)
