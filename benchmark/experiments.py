@@ -98,7 +98,7 @@ def solution_groups(path: Path) -> list[dict[str, Any]]:
     return random.Random(0).sample(shortest, len(shortest))
 
 
-def write_data(experiment: str, folder: Path, solutions: Path | None) -> None:
+def write_data(experiment: str, folder: Path, seed: int, solutions: Path | None) -> None:
     if experiment == "arithmetic":
         rows = builtin_tasks.arithmetic(held_out=False)
         chats = ({"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows)
@@ -107,6 +107,9 @@ def write_data(experiment: str, folder: Path, solutions: Path | None) -> None:
         subprocess.run([sys.executable, ROOT / "examples/pictures.py", folder], check=True)
     elif experiment == "solutions":
         assert solutions
+        # Each seed starts a third further on, so that three seeds hold out every group at least once.
         groups = solution_groups(solutions)
+        start = len(groups) * (seed % 3) // 3
+        groups = groups[start:] + groups[:start]
         _write(folder / "train.jsonl", groups[:96])
         _write(folder / "test.jsonl", groups[96:])

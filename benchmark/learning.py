@@ -41,7 +41,7 @@ def train_trl(words: list[str], variant: Variant, seed: int, folder: Path) -> di
 def run(experiment: str, variant: Variant, seed: int, solutions: Path | None) -> dict[str, Any]:
     words = flags(**variant.settings, seed=seed)
     with tempfile.TemporaryDirectory() as data:
-        write_data(experiment, Path(data), solutions)
+        write_data(experiment, Path(data), seed, solutions)
         located, folder = [word.replace("DATA", data) for word in words], Path(data, "run")
         if variant.script == "trl":
             made = train_trl(located, variant, seed, folder)
@@ -74,7 +74,7 @@ def main(args: Args) -> None:
         "--solutions must name GSM8K's example_model_solutions.jsonl, or --experiments must leave out solutions.",
     )
     for name, label, seed in missing:
-        results = Results(args.results / "learning" / f"{name}.json")
+        results = Results(args.results / "learning" / f"{name}.json", timed=name in ("arithmetic", "defaults"))
         if name == "sentiment":
             results.get("untrained", partial(fluency.judge, SENTIMENT_POLICY))
         results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed, args.solutions))

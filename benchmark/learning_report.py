@@ -134,9 +134,11 @@ def sentiment(folder: Path, found: dict[str, Runs]) -> None:
 def solutions(folder: Path, found: dict[str, Runs]) -> None:
     rows = []
     for label, runs in found.items():
-        ends = [spread(values(runs, name)[:, end], 3) for name in (RANKING, "eval/loss") for end in (0, -1)]
-        rows.append([f"`{label}`", len(runs), *ends])
-    publish(folder, "solutions", ["Variant", "Seeds", "Ranking accuracy before", "after", "Loss before", "after"], rows)
+        before, after = values(runs, RANKING).T
+        losses = [spread(end, 3) for end in values(runs, "eval/loss").T]
+        rows.append([f"`{label}`", len(runs), *(spread(x, 3) for x in (before, after, after - before)), *losses])
+    header = ["Variant", "Seeds", "Ranking accuracy before", "after", "Gain", "Loss before", "after"]
+    publish(folder, "solutions", header, rows)
 
 
 def before_and_after(experiment: str, label: str, runs: Runs) -> list[Any]:

@@ -61,6 +61,7 @@ def speed(command: list[str]) -> dict[str, float]:
         "step_seconds": total("time/step") / len(steps),
         "last_step_seconds": steps[-1]["time/step"],
         "sample_seconds": total("time/sample") / len(steps),
+        "prepare_seconds": total("time/prepare") / len(steps),
         "constant_groups": total("constant_groups") / len(steps),
         "peak_gib": max(row["memory/peak_gib"] for row in steps) if on_gpu else run["rss_gib"],
         "wall_seconds": run["wall"],
@@ -84,19 +85,23 @@ def machine() -> dict[str, Any]:
 
 
 class Results:
-    """A JSON file of named runs. A run that is already in it is not made again."""
+    """A JSON file of named runs. A run that is already in it is not made again.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Runs whose times are compared must come from one machine. Others may differ, and then name their own.
+    """
+
+    def __init__(self, path: Path, timed: bool = True) -> None:
+        self.path, self.timed = path, timed
         self.data = json.loads(path.read_text()) if path.exists() else {"machine": machine(), "runs": {}}
 
     def get(self, name: str, make: Callable[[], Any]) -> Any:
         runs = self.data["runs"]
         if name not in runs:
-            if self.data["machine"] != machine():
+            elsewhere = self.data["machine"] != machine()
+            if elsewhere and self.timed:
                 raise SystemExit(f"{self.path} is from another machine or other versions. Pass a new --results folder.")
             print("running", name, flush=True)
-            runs[name] = make()
+            runs[name] = make() | {"machine": machine()} if elsewhere else make()
             self.path.parent.mkdir(parents=True, exist_ok=True)
             lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(run)}" for key, run in runs.items())
             self.path.write_text(f'{{"machine": {json.dumps(self.data["machine"])},\n"runs": {{\n{lines}\n}}}}\n')

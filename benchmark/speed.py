@@ -1,9 +1,10 @@
 """plainrl against TRL, one after the other in fresh processes: `python -m benchmark.speed`."""
 
+import math
 import re
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,19 +58,22 @@ def run(args: Args, name: str, trainer: str, repeat: int, steps: int, **extra: o
 
 
 def tune_trl(args: Args, results: Results, name: str) -> dict[str, Any]:
-    """TRL's fastest setting, from one step at each micro-batch size and one with continuous batching."""
-
-    def trial(**setting: Any) -> dict[str, Any]:
-        key = f"{name} trl trial {' '.join(flags(**setting))}"
-        return results.get(key, partial(run, args, name, "trl", 0, 1, **setting))
+    """TRL's fastest setting. Each of its two choices changes one phase of a step, and is judged by that phase alone."""
+    workload = WORKLOADS[name]
 
     def training_seconds(size: int) -> float:
-        # The size changes nothing in sampling, so leave that phase's noise out of the choice.
-        figures = trial(micro_batch=size)
+        few = replace(args, prompts_per_step=math.ceil(max(args.micro_batches) / args.group_size))
+        figures = results.get(f"{name} trl micro-batch {size}", partial(run, few, name, "trl", 0, 1, micro_batch=size))
         return figures["step_seconds"] - figures["sample_seconds"]
 
+    def sampling_rate(continuous: bool) -> float:
+        key = f"trl sampling, {workload.worked_examples} examples, {workload.max_new_tokens} tokens, continuous"
+        setting = dict(micro_batch=1, continuous_batching=continuous, only_sample=True)
+        figures = results.get(f"{key} {continuous}", partial(run, args, name, "trl", 0, 1, **setting))
+        return figures["completion_tokens"] / figures["sample_seconds"]
+
     best = {"micro_batch": min(args.micro_batches, key=training_seconds)}
-    return max(best, best | {"continuous_batching": True}, key=lambda setting: trial(**setting)["tokens_per_second"])
+    return best | {"continuous_batching": True} if max(False, True, key=sampling_rate) else best
 
 
 def matmul_limit() -> float:

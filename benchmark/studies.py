@@ -1,10 +1,11 @@
-"""plainrl against itself: `python -m benchmark.studies`. Every figure is one run in a fresh process."""
+"""plainrl against itself: `python -m benchmark.studies`. Every run has a fresh process."""
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import tyro
@@ -22,14 +23,77 @@ class Args:
     results: Path = RESULTS  # runs that this folder holds already are not made again
 
 
+@dataclass
+class Trial:
+    """A run that is made as it is, and then with each of some optimisations switched off."""
+
+    workload: str
+    description: str
+    switches: dict[str, str]  # a name in benchmark/without.py: its label
+    repeats: int = 1
+    figure: str = "last_step_seconds"
+    more: dict[str, Any] = field(default_factory=dict)
+
+
+TRIALS = [
+    Trial("grpo-long", "A step", {"shared-prefixes": "Shared prefixes"}),
+    Trial("grpo-gsm8k", "A step", {"skipping": "Skipping completions without an advantage"}),
+    Trial(
+        "grpo-short",
+        "A step",
+        {
+            "products": "Our own matrix products, and all that builds on them",
+            "packed-attention-kernel": "Training's attention in C",
+            "pointwise-kernels": "Normalisation and the MLP's gate in C",
+        },
+        repeats=2,
+    ),
+    # A small gain drowns in the noise of a whole first step, so these time less, and more often.
+    Trial(
+        "grpo-gsm8k",
+        "Sampling 256 tokens",
+        {
+            "packed-weights": "Packed weights in sampling",
+            "attention-kernel": "Decoding's attention in C",
+            "dropping-rows": "Dropping finished rows",
+        },
+        repeats=2,
+        figure="sample_seconds",
+        more=dict(max_new_tokens=256),
+    ),
+    Trial(
+        "grpo-short",
+        "The reference",
+        {"reading-room": "Larger passes without a gradient"},
+        repeats=2,
+        figure="prepare_seconds",
+    ),
+    Trial(
+        "grpo-short",
+        "A second step of 32 tokens",
+        {
+            "tiled-logprobs": "Tiled log-probabilities",
+            "halved-weights": "Frozen weights in bfloat16, if exact",
+            "kept-memory": "Keeping freed memory",
+            "fused-adamw": "Fused AdamW",
+        },
+        repeats=2,
+        more=dict(max_new_tokens=32, steps=2),
+    ),
+]
+
+
 class Studies:
     def __init__(self, args: Args, folder: Path) -> None:
         self.args, self.folder = args, folder
         self.rows = read_gsm8k(args.gsm8k)
-        self.results = Results(args.results / "studies.json")
         self.small = random_model.build(
             "small", (row["question"] + row["answer"] for row in self.rows), folder / "small"
         )
+
+    def make(self, study: str) -> None:
+        self.results = Results(self.args.results / "studies" / f"{study}.json")
+        getattr(self, study)()
 
     def run(self, name: str, command: list[str], workload: str, **more: Any) -> dict[str, Any]:
         """One step of a workload from the speed benchmark, with at most 128 new tokens and any flags changed."""
@@ -46,26 +110,32 @@ class Studies:
 
     def optimisations(self) -> None:
         table = []
-        for label, switch, workload in [
-            ("oneDNN's matrix products", "onednn", "grpo-short"),
-            ("Packed weights in sampling", "packed-weights", "grpo-short"),
-            ("Dropping finished rows", "dropping-rows", "grpo-short"),
-            ("Tiled log-probabilities", "tiled-logprobs", "grpo-short"),
-            ("Shared prefixes", "shared-prefixes", "grpo-long"),
-            ("Fused AdamW", "fused-adamw", "grpo-long"),
-            ("Skipping completions without an advantage", "skipping", "grpo-gsm8k"),
-            ("Keeping freed memory, in huge pages", "kept-memory", "rloo-short"),
-        ]:
-            script = f"{WORKLOADS[workload].script}.py"
-            on = self.run(workload, [script], workload)
-            off = self.run(f"{workload} without {switch}", ["-m", "benchmark.without", switch, script], workload)
-            table.append([label, workload, *_pair(on, off, "step_seconds"), *_pair(on, off, "peak_gib")])
-        publish(
-            self.args.results,
-            "optimisations",
-            ["Optimisation", "Workload", "Seconds with", "without", "Peak GiB with", "without"],
-            table,
-        )
+        for trial in TRIALS:
+            runs: dict[str, list[dict[str, Any]]] = {switch: [] for switch in ("nothing", *trial.switches)}
+            for repeat in range(trial.repeats):  # in turns, so that a slow spell of the machine falls on all alike
+                for switch, made in runs.items():
+                    name = f"{trial.workload}, {trial.description.lower()}, without {switch} {repeat}"
+                    command = ["-m", "benchmark.without", switch, "grpo.py"]
+                    made.append(self.run(name, command, trial.workload, **trial.more))
+            for switch, label in trial.switches.items():
+                sides = runs["nothing"], runs[switch]
+                seconds, peaks = (
+                    [f"{median(run[key] for run in side):.3g}" for side in sides] for key in (trial.figure, "peak_gib")
+                )
+                ratios = ", ".join(
+                    f"{off[trial.figure] / on[trial.figure]:.2f}" for on, off in zip(*sides, strict=True)
+                )
+                table.append([label, f"{trial.description}, {trial.workload}", *seconds, ratios, *peaks])
+        header = [
+            "Optimisation",
+            "Timed",
+            "Seconds with",
+            "without",
+            "Ratio in each repeat",
+            "Peak GiB with",
+            "without",
+        ]
+        publish(self.args.results, "optimisations", header, table)
 
     def compile(self) -> None:
         table = []
@@ -125,7 +195,8 @@ class Studies:
             launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(count), "grpo.py"]
             run = self.run(f"{count} ranks {mode}", launcher, "grpo-long", parallel=mode, steps=2)
             table.append([count, mode, f"{run['tokens_per_second']:.1f}", f"{run['peak_gib']:.2f}"])
-        publish(self.args.results, "ranks", ["Ranks", "`--parallel`", "Tokens/s", "Peak GiB of a rank"], table)
+        header = ["Ranks", "`--parallel`", "Tokens/s", "Peak GiB of a rank"]
+        publish(self.args.results, "ranks", header, table)
 
     def startup(self) -> None:
         def measure(count: int) -> dict[str, float]:
@@ -159,4 +230,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         studies = Studies(args, Path(folder))
         for name in args.studies:
-            getattr(studies, name)()
+            studies.make(name)

@@ -31,6 +31,7 @@ class Args:
     seed: int
     micro_batch: int  # completions in one forward pass
     continuous_batching: bool = False
+    only_sample: bool = False  # end after the first rollout
     save_every: int = 0  # steps between copies of the model, as checkpoint-STEP
 
 
@@ -51,7 +52,10 @@ class Recorder(TrainerCallback):
         self.start = now()
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.row |= {"step": state.global_step, "time/step": now() - self.start}
+        self.write(state.global_step)
+
+    def write(self, step: int) -> None:
+        self.row |= {"step": step, "time/step": now() - self.start}
         if torch.cuda.is_available():
             self.row["memory/peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         with self.path.open("a") as file:
@@ -98,6 +102,9 @@ def build(args: Args) -> Any:
         recorder.row["completion_tokens"] = sum(map(len, completion_ids))
         recorder.row["reward/mean"] = groups.mean().item()
         recorder.row["constant_groups"] = (groups.amax(1) == groups.amin(1)).float().mean().item()
+        if args.only_sample:
+            recorder.write(step=1)
+            raise SystemExit
         return rewards
 
     rows = Dataset.from_list([json.loads(line) for line in args.dataset.read_text().splitlines()])

@@ -8,19 +8,24 @@ from unittest.mock import patch
 
 import torch
 
-from common import linear, logprobs
+from common import decoding, linear, logprobs
 from common.policy import Policy
 
 _micro_batches, _AdamW = Policy.micro_batches, torch.optim.AdamW
 
 
 def _whole_logits(hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, **_: Any) -> Any:
-    return logprobs.from_logits(linear._forward(hidden, weight, bias, None).float(), targets)
+    return logprobs.from_logits(linear._forward(hidden, weight, bias).float(), targets)
 
 
 SWITCHES: dict[str, dict[str, Any]] = {
-    "onednn": {"common.linear.ENABLED": False},
+    "nothing": {},
+    "products": {"common.linear.ENABLED": False},
     "packed-weights": {"common.linear.packed_weights": lambda model: nullcontext()},
+    "attention-kernel": {"common.decoding._NativeStep": decoding._Step},
+    "packed-attention-kernel": {"common.attention._Native.serves": lambda k, v, cap: False},
+    "pointwise-kernels": {"common.pointwise.fuse": lambda model: None},
+    "reading-room": {"common.policy.READING_ROOM": 0},
     "shared-prefixes": {f"common.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
     "dropping-rows": {
         "common.decoding.SharedDecoder._rounded": lambda self, rows: len(self.state) if hasattr(self, "state") else rows
@@ -29,6 +34,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
     },
+    "halved-weights": {"common.linear.halve_weights": lambda frozen: None},
     "kept-memory": {"common.heap.retain": lambda: None},
     "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
 }
