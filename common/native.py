@@ -38,9 +38,11 @@ def library() -> ctypes.CDLL | None:
         with tempfile.TemporaryDirectory() as folder:
             built, sources = f"{folder}/kernels.so", Path(__file__).parent.glob("*.c")
             # In a group of its own, so that a Ctrl-C that asks the run to save and stop does not end the build.
-            subprocess.run([*COMPILER, *sources, "-lm", "-o", built], check=True, capture_output=True, process_group=0)
+            gcc = subprocess.run([*COMPILER, *sources, "-lm", "-o", built], capture_output=True, process_group=0)
+            if gcc.returncode:
+                raise OSError(gcc.stderr.decode(errors="replace") or f"it ended with status {gcc.returncode}")
             kernels = ctypes.CDLL(built)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except OSError as error:
         say(f"The run will be slower, because gcc could not build the CPU kernels: {brief(error)}")
         return None
     kinds = {"p": ctypes.c_void_p, "i": ctypes.c_long, "f": ctypes.c_float}

@@ -13,7 +13,10 @@ from test_gradients import FAST
 
 from common import attention, decoding, linear, native, panels, pointwise
 from common.episodes import Episode, Prompt
+from common.models import Source
 from common.packing import merge
+from common.policy import Policy, Settings
+from common.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
 
@@ -103,10 +106,11 @@ def fused_modules(model):
     return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
 
-@pytest.mark.parametrize("variant", ["plain", "bias", "frozen", "adapter", "huge gates"])
+@pytest.mark.parametrize("variant", ["plain", "bias", "frozen", "adapter", "huge gates", "large epsilon"])
 def test_fused_norms_and_gates_equal_the_models_own(threads, variant):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**tiny.ATTENTION | {"intermediate_size": 77}, mlp_bias=variant == "bias")
+    options = {"mlp_bias": variant == "bias", "rms_norm_eps": 0.01 if variant == "large epsilon" else 1e-6}
+    config = transformers.LlamaConfig(**tiny.ATTENTION | {"intermediate_size": 77}, **options)
     own = transformers.LlamaModel(config).eval()
     for name, weight in own.named_parameters():
         weight.data.normal_(std=50 if variant == "huge gates" and "gate_proj" in name else 0.2)
@@ -140,6 +144,15 @@ def test_only_modules_that_compute_the_same_are_fused(kind, options, expected):
     assert fused_modules(transformers.AutoModel.from_config(config)) == expected
 
 
+def test_a_policy_is_fused_by_default_and_only_its_reference_is_halved(tmp_path):
+    source = Source(str(tiny.build("llama", tmp_path, dtype=torch.bfloat16)))
+    policy = Policy(Tokenizer(source), Settings(longest=40, longest_prompt=10))
+    for model, kind in (policy, linear.FastLinear), (policy.reference(), linear.HalvedLinear):
+        for layer in model.layers:
+            assert "forward" in vars(layer.mlp) and "forward" in vars(layer.input_layernorm)
+            assert type(layer.mlp.up_proj) is kind
+
+
 def test_packed_weights_take_only_what_they_can_read_and_are_never_stale():
     model, x = torch.nn.Linear(4, 3), torch.ones(2, 1, 4)
     linear.reroute(model)
@@ -170,6 +183,13 @@ def test_decoding_equals_the_models_own_pass_as_rows_finish(monkeypatch, head_si
         for step in range(12):
             decoder.advance(tokens[decoder.live, step], [(row, step) in ((0, 3), (1, 9)) for row in decoder.live])
             torch.testing.assert_close(decoder.logits, torch.stack(own)[decoder.live, step], atol=1e-4, rtol=0)
+
+
+def test_a_failed_build_is_reported_in_the_compilers_words(compiler, capsys):
+    compiler([*native.COMPILER, "-fno-such-option"])
+    assert native.library() is None
+    printed = capsys.readouterr().out
+    assert "error" in printed and "-fno-such-option" in printed and "-march" not in printed
 
 
 @pytest.mark.parametrize("name", FAST)
