@@ -40,10 +40,10 @@ FIXED_FLAGS = (
 
 def _versions() -> dict[str, str]:
     versions = {"python": sys.version.split()[0]}
-    for name in ("plainrl", "torch", "transformers", "tokenizers", "peft", "triton"):
+    for name in ("plainrl", "transformers", "tokenizers", "peft", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return versions
+    return versions | {"torch": str(torch.__version__)}  # the package's metadata may leave out the build, as +cu130
 
 
 class Run:
