@@ -14,8 +14,10 @@ if not os.environ.get("PLAINRL_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers first imports it
 
-import tiny  # noqa: E402
-from support import function, write_jsonl  # noqa: E402
+from support import function  # noqa: E402
+
+from benchmark import tiny  # noqa: E402
+from benchmark.runs import write_jsonl  # noqa: E402
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and it matches the processes that tests start
 

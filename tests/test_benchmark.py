@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_jsonl, write_jsonl
+from support import ROOT
 
 from benchmark import experiments, learning, learning_report, measure
 from benchmark.measure import RESULTS
+from benchmark.runs import read_jsonl, write_jsonl
 from common.errors import UserError
 
 

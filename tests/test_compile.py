@@ -2,13 +2,13 @@
 
 from functools import partial
 
-import naive
 import pytest
 import torch
-from support import assert_same_gradient, gradient, rollouts, train
+from support import assert_naive_gradient, assert_same_gradient
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from benchmark.runs import gradient, rollouts, train
 from common import decoding
 
 
@@ -49,4 +49,4 @@ def test_compiled_layers_with_checkpointing_and_references_that_share_them(small
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     flags = small("ppo", compile=True, activation_checkpointing=True, **options)
     train("ppo", **flags)
-    naive.check_second_step("ppo", flags)
+    assert_naive_gradient("ppo", flags)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import datasets
 import pytest
-import tiny
 from PIL import Image
-from support import metrics, read_jsonl, rollouts, train, write_jsonl
 
+from benchmark import tiny
+from benchmark.runs import metrics, read_jsonl, rollouts, train, write_jsonl
 from common.builtin_tasks import arithmetic, sentiment
 from common.data import Order, PromptFormat, load_prompts
 from common.errors import UserError

@@ -9,8 +9,10 @@ import sys
 
 import pytest
 import tyro
-from support import ROOT, SCRIPTS, command, execute, function, metrics, torchrun, train, write_jsonl
+from support import ROOT, SCRIPTS, command, execute, function, torchrun
 from torch.distributed.run import get_args_parser
+
+from benchmark.runs import metrics, train, write_jsonl
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 

@@ -12,26 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
-import tiny
-from support import (
-    ENV,
-    ROOT,
-    assert_same_gradient,
-    assert_same_run,
-    command,
-    execute,
-    free_port,
-    function,
-    gradient,
-    metrics,
-    read_jsonl,
-    rollouts,
-    torchrun,
-    train,
-    weights,
-    write_jsonl,
-)
+from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, execute, free_port, function, torchrun
 
+from benchmark import tiny
+from benchmark.runs import gradient, metrics, read_jsonl, rollouts, train, weights, write_jsonl
 from common.errors import UserError
 
 

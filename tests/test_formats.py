@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-import naive
 import pytest
 import torch
-from support import metrics, tensors, train, weights
 
+from benchmark import naive
+from benchmark.runs import metrics, tensors, train, weights
 from common.checkpoints import FORMAT_VERSION
 
 # The flags that made each stored run, from inside its folder, with steps=2.

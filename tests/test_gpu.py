@@ -3,9 +3,10 @@
 import os
 import sys
 
-import naive
 import pytest
-from support import ROOT, SCRIPTS, command, execute, metrics, torchrun
+from support import ROOT, SCRIPTS, assert_naive_gradient, command, execute, torchrun
+
+from benchmark.runs import metrics
 
 GPUS = os.environ.get("PLAINRL_GPUS", "")
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
@@ -28,7 +29,7 @@ def test_triton_kernels():
 def test_float32_gradient(small, script):
     flags = small(script, "qwen3")
     run([sys.executable], script, flags)
-    naive.check_second_step(script, flags)
+    assert_naive_gradient(script, flags)
 
 
 @pytest.mark.parametrize(

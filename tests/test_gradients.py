@@ -1,11 +1,12 @@
 """Every script's gradient equals the naive one, on every kind of model and with every option that touches it."""
 
-import naive
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
-from support import ONLINE, SCRIPTS, function, metrics, rollouts, train, weights
+from support import ONLINE, SCRIPTS, assert_naive_gradient, function
 
+from benchmark import naive
+from benchmark.runs import metrics, rollouts, train, weights
 from common import models
 
 FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
@@ -14,7 +15,7 @@ PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
 
 def check(script, flags):
     train(script, **flags)
-    naive.check_second_step(script, flags)
+    assert_naive_gradient(script, flags)
     return metrics(flags["output_dir"])
 
 
@@ -122,7 +123,7 @@ def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
         return model
 
     monkeypatch.setattr(naive, "load", rounded)
-    naive.check_second_step("grpo", flags)
+    assert_naive_gradient("grpo", flags)
 
 
 def test_an_unknown_change_to_the_logits_falls_back(small, monkeypatch, capsys):

@@ -5,12 +5,12 @@ import shutil
 
 import peft
 import pytest
-import tiny
 import torch
 import transformers
-from support import metrics, rollouts, train
 from test_gradients import FAST
 
+from benchmark import tiny
+from benchmark.runs import metrics, rollouts, train
 from common import attention, decoding, linear, native, panels, pointwise
 from common.episodes import Episode, Prompt
 from common.models import Source

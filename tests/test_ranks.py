@@ -4,23 +4,12 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-import naive
 import pytest
-import tiny
 import torch
-from support import (
-    SCRIPTS,
-    assert_same_gradient,
-    assert_same_run,
-    function,
-    gradient,
-    metrics,
-    rollouts,
-    tensors,
-    train,
-    train_on_ranks,
-    weights,
-)
+from support import SCRIPTS, assert_naive_gradient, assert_same_gradient, assert_same_run, function, train_on_ranks
+
+from benchmark import naive, tiny
+from benchmark.runs import gradient, metrics, rollouts, tensors, train, weights
 
 KINDS = {"text": {}, "turns": {"turns": True}, "t5": {"name": "t5"}, "images": {"name": "qwen2_vl"}}
 MODES = ["ddp", "fsdp"]
@@ -105,7 +94,7 @@ def alone(small, data):
 def test_ranks_change_neither_samples_nor_gradient(runs, alone, label):
     _, script, options = NAIVE[label]
     folder = runs[label]["output_dir"]
-    naive.check_second_step(script, runs[label])
+    assert_naive_gradient(script, runs[label])
     own = {k: v for k, v in options.items() if k not in ("parallel", "micro_batch_tokens", "cpu_offload", "shard_size")}
     single = alone(script, **own)
     assert_same_gradient(gradient(folder, 1), gradient(single, 1))
@@ -208,4 +197,4 @@ def test_qlora_on_two_ranks(runs):
 def test_a_reference_stored_in_half_the_room_gives_the_same_run(runs, mode):
     flags = runs[f"halved-{mode}"]
     assert metrics(flags["output_dir"])[0]["kl"] == 0
-    naive.check_second_step("rloo", flags)
+    assert_naive_gradient("rloo", flags)

@@ -1,8 +1,10 @@
 """A few steps on pretrained models from the hub, with their own tokenizers and templates."""
 
-import naive
 import pytest
-from support import assert_same_gradient, gradient, metrics, rollouts, train
+from support import assert_same_gradient
+
+from benchmark import naive
+from benchmark.runs import gradient, metrics, rollouts, train
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import transformers
 
+from benchmark import tiny
 from common import answers, builtin_rewards
 from common.episodes import Episode, Prompt
 from common.errors import UserCodeError, UserError

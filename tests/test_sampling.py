@@ -5,12 +5,12 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-import naive
 import pytest
-import tiny
 import torch
-from support import function, metrics, rollouts, train
+from support import function
 
+from benchmark import naive, tiny
+from benchmark.runs import metrics, rollouts, train
 from common.sampling import draw
 
 PROBS = torch.tensor([0.05, 0.4, 0.0, 0.1, 0.25, 0.0, 0.2])

@@ -8,26 +8,11 @@ import math
 import re
 import sys
 
-import naive
 import peft
 import pytest
-import tiny
 import torch
 import transformers
-from support import (
-    ONLINE,
-    ROOT,
-    SCRIPTS,
-    function,
-    gradient,
-    metrics,
-    read_jsonl,
-    rollouts,
-    tensors,
-    train,
-    weights,
-    write_jsonl,
-)
+from support import ONLINE, ROOT, SCRIPTS, assert_same_gradient, function
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch.distributed.run import get_args_parser
 
@@ -35,6 +20,8 @@ import gpo
 import grpo
 import ppo
 import rloo
+from benchmark import naive, tiny
+from benchmark.runs import gradient, metrics, read_jsonl, rollouts, tensors, train, weights, write_jsonl
 from common import cli
 from common.data import PromptFormat
 from common.errors import UserError
@@ -322,7 +309,7 @@ def test_an_adapter_on_the_output_layer_is_not_bypassed(small, model, tmp_path):
         group["samples"] = [{"logp": logp, "ref": logp.detach()} for logp in logps]
     naive.grpo(groups, flags).backward()
     expected = {f"model.{name}": w.grad for name, w in adapted.get_base_model().named_parameters() if w.requires_grad}
-    naive.assert_same_gradient(naive.gradient(flags["output_dir"], 1), expected)
+    assert_same_gradient(gradient(flags["output_dir"], 1), expected)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

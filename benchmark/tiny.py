@@ -1,7 +1,9 @@
 """Tiny random models with a tokenizer of single characters, built on demand."""
 
 import string
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as tf
@@ -31,7 +33,7 @@ TEMPLATE = (
     "{% for call in m.tool_calls or [] %}call {{ call.name }}{% endfor %}<end>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-IDS = {"vocab_size": len(VOCABULARY), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+IDS: dict[str, Any] = {"vocab_size": len(VOCABULARY), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
 SHAPE = IDS | {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 ATTENTION = SHAPE | {
     "intermediate_size": 48,
@@ -48,7 +50,7 @@ GEMMA = ATTENTION | {
 QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
-CONFIGS = {
+CONFIGS: dict[str, Callable[[], Any]] = {
     "llama": lambda: tf.LlamaConfig(**ATTENTION, tie_word_embeddings=True),
     "qwen2": lambda: tf.Qwen2Config(**ATTENTION),
     "qwen3": lambda: tf.Qwen3Config(**ATTENTION, head_dim=16),
@@ -85,7 +87,7 @@ CONFIGS = {
 LOADERS = {"t5": tf.AutoModelForSeq2SeqLM} | dict.fromkeys(("idefics3", "qwen2_vl"), tf.AutoModelForImageTextToText)
 
 
-def make_tokenizer(template=TEMPLATE, wrap="<s> $A", **options):
+def make_tokenizer(template: str | None = TEMPLATE, wrap: str = "<s> $A", **options: Any) -> Any:
     inner = Tokenizer(models.BPE(VOCABULARY, [("a", "b")], unk_token="<unk>"))
     inner.decoder = decoders.Fuse()
     inner.add_special_tokens(SPECIAL)
@@ -94,7 +96,7 @@ def make_tokenizer(template=TEMPLATE, wrap="<s> $A", **options):
     return tf.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **special, **options)
 
 
-def save_processor(name, folder):
+def save_processor(name: str, folder: Path) -> None:
     if name == "idefics3":
         images = tf.Idefics3ImageProcessorPil(
             do_image_splitting=False, size={"longest_edge": 16}, max_image_size={"longest_edge": 16}
@@ -113,7 +115,7 @@ def save_processor(name, folder):
         )
 
 
-def build(name: str, folder: Path, seed=0, dtype=torch.float32, tokenizer=None) -> str:
+def build(name: str, folder: Path, seed: int = 0, dtype: torch.dtype = torch.float32, tokenizer: Any = None) -> str:
     torch.manual_seed(seed)
     model = LOADERS.get(name, tf.AutoModelForCausalLM).from_config(CONFIGS[name]()).to(dtype)
     with torch.no_grad():

@@ -6,18 +6,19 @@ Nothing here uses the scripts or `common`'s model code.
 import copy
 import statistics
 from pathlib import Path
+from typing import Any
 
-import peft
-import tiny
 import torch
 import transformers
-from PIL import Image
-from support import assert_same_gradient, gradient, read_jsonl, rollouts, weights
+from torch import Tensor
+
+from benchmark import tiny
+from benchmark.runs import Row, read_jsonl, rollouts, weights
 
 ROLES = {"assistant": True, "user": False}
 
 
-def load(folder):
+def load(folder: Path | str) -> Any:
     kind = transformers.AutoConfig.from_pretrained(folder).model_type
     return (
         tiny.LOADERS.get(kind, transformers.AutoModelForCausalLM)
@@ -26,15 +27,19 @@ def load(folder):
     )
 
 
-def pixels(folder, paths):
+def picture(path: Path | str) -> Any:
+    from PIL import Image
+
+    return Image.open(path).convert("RGB")
+
+
+def pixels(folder: str, paths: list[str]) -> dict[str, Tensor]:
     kind = transformers.AutoConfig.from_pretrained(folder).model_type
     loader = transformers.Qwen2VLImageProcessorPil if kind == "qwen2_vl" else transformers.Idefics3ImageProcessorPil
-    return dict(
-        loader.from_pretrained(folder)([[Image.open(path).convert("RGB") for path in paths]], return_tensors="pt")
-    )
+    return dict(loader.from_pretrained(folder)([[picture(path) for path in paths]], return_tensors="pt"))
 
 
-def forward(model, group, i, flags):
+def forward(model: Any, group: Row, i: int, flags: Row) -> tuple[Tensor, Tensor]:
     """Log-probabilities of completion i's chosen tokens, and the output layer's inputs there."""
     prompt, ids = group["prompt_ids"], group["completion_ids"][i]
     if model.config.is_encoder_decoder:
@@ -47,7 +52,7 @@ def forward(model, group, i, flags):
         inputs |= pixels(flags["model"], group["images"])
         if model.config.model_type == "qwen2_vl":
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == 4).long()
-    seen = []
+    seen: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         logits = model(**inputs, use_cache=False).logits[0, rows]
     logp = (logits / flags.get("temperature", 1)).log_softmax(1)[range(len(ids)), ids]
@@ -55,11 +60,11 @@ def forward(model, group, i, flags):
     return logp[chosen], seen[0][0, rows][chosen]
 
 
-def k3(logp, ref):
+def k3(logp: Tensor, ref: Tensor) -> Tensor:
     return (ref - logp).exp() - (ref - logp) - 1
 
 
-def grpo(groups, flags):
+def grpo(groups: list[Row], flags: Row) -> Any:
     losses = []
     for group in groups:
         known = [r for r in group["rewards"] if r is not None]
@@ -74,7 +79,7 @@ def grpo(groups, flags):
     return sum(losses) / len(losses)
 
 
-def rloo(groups, flags):
+def rloo(groups: list[Row], flags: Row) -> Any:
     losses = []
     for group in groups:
         pairs = [(r, s) for r, s in zip(group["rewards"], group["samples"], strict=True) if r is not None]
@@ -84,8 +89,9 @@ def rloo(groups, flags):
     return sum(losses) / sum(len(group["rewards"]) for group in groups)
 
 
-def ppo(groups, flags):
-    logps, values, advantages = [], [], []
+def ppo(groups: list[Row], flags: Row) -> Any:
+    logps, values = [], []
+    advantages: list[Any] = []
     for group in groups:
         for score, sample, ids in zip(group["rewards"], group["samples"], group["completion_ids"], strict=True):
             if score is None:
@@ -106,7 +112,7 @@ def ppo(groups, flags):
     return (-whitened * logp).mean() + 0.1 * ((value - (advantage + value.detach())) ** 2 / 2).mean()
 
 
-def gpo(groups, flags):
+def gpo(groups: list[Row], flags: Row) -> Any:
     total = 0
     for group in groups:
         rewards = group["rewards"]
@@ -117,12 +123,12 @@ def gpo(groups, flags):
     return total / len(groups)
 
 
-def stored_groups(flags):
+def stored_groups(flags: Row) -> list[Row]:
     """The rows of a gpo.py data file as ids, spelled out by hand for the tiny tokenizer and its template."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags["model"])
     kind = transformers.AutoConfig.from_pretrained(flags["model"]).model_type
 
-    def encode(text):
+    def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False)["input_ids"]
 
     groups = read_jsonl(flags["dataset"])
@@ -130,7 +136,7 @@ def stored_groups(flags):
         group["images"] = [Path(flags["dataset"]).parent / name for name in group.get("images", [])]
         marks = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
         places = [
-            marks if kind == "idefics3" else "<vision>" + "<image>" * (Image.open(p).width * Image.open(p).height // 16)
+            marks if kind == "idefics3" else "<vision>" + "<image>" * (picture(p).width * picture(p).height // 16)
             for p in group["images"]
         ]
         chat = f"<s>system:be good<end>\nuser:{''.join(places)}{group['prompt']}<end>\nassistant:"
@@ -151,12 +157,14 @@ def stored_groups(flags):
     return groups
 
 
-def check_second_step(script, flags):
+def second_gradient(script: str, flags: Row) -> dict[str, Any]:
     """The second step's gradient, since in the first the KL is 0 and the value head is blank."""
     folder, trained = flags["output_dir"], weights(flags["output_dir"], 1)
     model, reference = load(flags["model"]).float(), load(flags.get("reference") or flags["model"]).float()
     teacher = load(flags["teacher"]) if flags.get("teacher") else None
     if rank := flags.get("lora_rank"):
+        import peft
+
         targets = {name.removeprefix("model.").partition(".lora_")[0] for name in trained if name.startswith("model.")}
         conv = model.config.model_type == "gpt2"
         peft.get_peft_model(
@@ -165,7 +173,9 @@ def check_second_step(script, flags):
     everything = torch.nn.ModuleDict({"model": model})
     critic = model
     if script == "ppo":
-        everything["value_head"] = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+        inner, width = trained["value_head.0.weight"].shape
+        layers = torch.nn.Linear(width, inner), torch.nn.ReLU(), torch.nn.Linear(inner, 1)
+        everything["value_head"] = torch.nn.Sequential(*layers)
         if count := flags.get("value_layers"):
             everything["value_top"] = copy.deepcopy(model.model.layers[-count:])
             critic = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
@@ -186,4 +196,4 @@ def check_second_step(script, flags):
                 sample["teacher"] = forward(teacher, group, i, flags)[0].detach()
             group["samples"].append(sample)
     globals()[script](groups, flags).backward()
-    assert_same_gradient(gradient(folder, 2), {name: everything.get_parameter(name).grad for name in trained})
+    return {name: everything.get_parameter(name).grad for name in trained}
