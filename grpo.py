@@ -306,6 +306,8 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         model.to(ranks.device())
     if ranks.world_size() == 1:
         return policy
+    for weight in policy.parameters():  # DDP makes these views of its buckets, so no pass allocates its own
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
     return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
 
@@ -325,7 +327,7 @@ def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args,
         group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
     if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=args.parallel == "fsdp" or ranks.world_size() == 1)  # DDP's views must stay
     meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
     meter.set({"learning_rate": learning_rate(step, args)})
 
