@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -81,8 +81,14 @@ def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask
     return output
 
 
+def avoid_cudnn_attention() -> None:
+    """From Hopper on, torch prefers cuDNN, which plans anew for each shape. Nearly every pass here has a new one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
     """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
+    avoid_cudnn_attention()
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
     if getattr(source.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no cap
@@ -118,6 +124,34 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     stacks = stacks or [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+
+
+@contextmanager
+def _lent(tensors: Iterable[Tensor]) -> Iterator[None]:
+    homes = [(tensor, tensor.data) for tensor in tensors]
+    try:
+        for tensor, data in homes:
+            tensor.data = data.to(ranks.device())
+        yield
+    finally:
+        for tensor, data in homes:
+            tensor.data = data
+
+
+@contextmanager
+def visiting_device(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Compute on this rank's device, without a gradient, and leave the model where it is.
+
+    A block is there only while it runs, since a model that is yet to be sharded may not fit.
+    """
+    in_blocks = {weight for block in blocks for weight in block.parameters()}
+    the_rest = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in in_blocks]
+    with _lent(the_rest), ExitStack() as hooks, ExitStack() as running:
+        for block in blocks:
+            arrive = block.register_forward_pre_hook(lambda block, _: running.enter_context(_lent(block.parameters())))
+            hooks.enter_context(arrive)
+            hooks.enter_context(block.register_forward_hook(lambda *_: running.close(), always_call=True))
+        yield
 
 
 def fingerprint(model: nn.Module, new_adapter: bool) -> str:

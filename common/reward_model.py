@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from common import linear, ranks
 from common.episodes import Message
 from common.errors import require
-from common.models import Source, loading
+from common.models import Source, avoid_cudnn_attention, loading
 from common.packing import padded
 from common.tokenizer import Tokenizer, text_of
 
@@ -20,7 +20,8 @@ BATCH_TOKENS = 4096
 class RewardModel:
     """`ID` scores with the model's single output, and `ID:LABEL` with that label's probability."""
 
-    def __init__(self, spec: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, spec: str, trust_remote_code: bool = False, precision: str = "auto") -> None:
+        self.dtype = ranks.compute_dtype(precision)
         name, label = spec.rsplit(":", 1) if ":" in spec and not Path(spec).is_dir() else (spec, "")
         self.name = Path(name).name
         self.source = Source(name, trust_remote_code)
@@ -37,8 +38,9 @@ class RewardModel:
     @cached_property
     def model(self) -> Any:
         """Loaded on first use, after the checks that need no weights."""
+        avoid_cudnn_attention()
         options = {
-            "dtype": torch.float32,
+            "dtype": self.dtype,
             "trust_remote_code": self.source.trust_remote_code,
             "output_loading_info": True,
         }
@@ -69,7 +71,7 @@ class RewardModel:
             pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         ids, mask = (x.to(ranks.device()) for x in padded(rows, value=pad or 0))
         config.pad_token_id = pad
-        logits = self.model(input_ids=ids, attention_mask=mask).logits
+        logits = self.model(input_ids=ids, attention_mask=mask).logits.float()
         config.pad_token_id = own
         if self.label is None:
             return logits[:, 0].tolist()

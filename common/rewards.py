@@ -39,13 +39,13 @@ class Reward:
         self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
 
-def _load(spec: str, trust_remote_code: bool) -> tuple[str, Callable[..., Any]]:
+def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Callable[..., Any]]:
     if spec == "math_verify":
         import_extra("math_verify", "math-verify", "--reward math_verify")
     if spec in REWARDS:
         return spec, REWARDS[spec]
     if spec.startswith("model:"):
-        model = RewardModel(spec.removeprefix("model:"), trust_remote_code)
+        model = RewardModel(spec.removeprefix("model:"), trust_remote_code, precision)
         return model.name, model
     choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function or model:ID[:LABEL]."
     require(".py" in spec, f"--reward {spec} is unknown. {choices}")
@@ -82,7 +82,14 @@ def _per_token(name: str, item: Any, length: int) -> list[float]:
 
 
 class Rewards:
-    def __init__(self, specs: Sequence[str], weights: Sequence[float], tokenizer: Tokenizer, max_tokens: int) -> None:
+    def __init__(
+        self,
+        specs: Sequence[str],
+        weights: Sequence[float],
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        precision: str = "auto",
+    ) -> None:
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         specs = [spec for spec in specs if spec != "none"]
         require(
@@ -91,7 +98,7 @@ class Rewards:
         require(all(map(math.isfinite, weights)), "--reward-weights must be finite.")
         self.rewards: list[Reward] = []
         for number, (spec, weight) in enumerate(zip(specs, weights or [1.0] * len(specs), strict=True), 1):
-            name, function = _load(spec, tokenizer.source.trust_remote_code)
+            name, function = _load(spec, tokenizer.source.trust_remote_code, precision)
             taken = any(reward.name == name for reward in self.rewards)
             self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
         self.needs_gold = any("gold_answer" in reward.named for reward in self.rewards)

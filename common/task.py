@@ -26,10 +26,11 @@ class Task:
         max_turns: int = 1,
         seed: int = 0,
         steps: int = 0,
+        precision: str = "auto",
     ) -> None:
         self.tokenizer, self.steps = form.tokenizer, steps
         self.max_tokens = max_new_tokens * (max_turns if env else 1)  # the most that the policy can choose
-        self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens)
+        self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision)
         self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens) if env else None
 
         def load(sources: Sequence[str], held_out: bool) -> list[Prompt]:

@@ -211,6 +211,9 @@ def test_a_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad, lab
     assert RewardModel(f"{tmp_path}{':label_1' * (labels - 1)}")(talks(*replies)) == pytest.approx(
         expected.tolist(), abs=1e-5
     )
+    halved = RewardModel(f"{tmp_path}{':label_1' * (labels - 1)}", precision="bfloat16")
+    assert halved.model.dtype == torch.bfloat16
+    assert halved(talks(*replies)) == pytest.approx(expected.tolist(), abs=0.1)
     with pytest.raises(UserError, match="has the labels LABEL_0"):
         RewardModel(f"{tmp_path}:good")
 
