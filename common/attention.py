@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
-from common import native
+from common import native, ranks
 
 # Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
 QUERY_BLOCK = {"cpu": 64, "cuda": 1024}
@@ -116,7 +116,7 @@ class PackedLayout:
         """For each block of queries, the keys that any of them sees, and a mask over just those."""
         tokens = torch.arange(len(self.ends))
         keys, masks = [], []
-        for queries in tokens.split(QUERY_BLOCK[self.device.type]):
+        for queries in tokens.split(QUERY_BLOCK[ranks.platform(self.device)]):
             seen = tokens[(tokens <= queries[-1]) & (self.ends > queries[0])]
             keys.append(seen)
             masks.append(((seen <= queries[:, None]) & (queries[:, None] < self.ends[seen])).to(self.device))
@@ -125,11 +125,12 @@ class PackedLayout:
     def _blockwise(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         seen, masks = self._blocks
         sizes = [mask.shape[1] for mask in masks]
+        if cap or ranks.platform(self.device) == "cuda":  # where no fused kernel takes both a mask and fewer key heads
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         keys, values = (x.index_select(2, seen).split(sizes, dim=2) for x in (k, v))
         outputs = []
         for query, key, value, mask in zip(q.split(len(masks[0]), dim=2), keys, values, masks, strict=True):
             if cap:  # the fused kernel cannot cap its scores
-                key, value = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (key, value))
                 scores = soft_cap((query @ key.mT).float() * scale, cap).masked_fill(~mask, -torch.inf)
                 output = scores.softmax(-1).to(value.dtype) @ value
             else:
@@ -157,9 +158,10 @@ class PackedLayout:
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
         """One fused kernel that skips the blocks in which no query sees a key."""
-        kernel: Any = _compiled_flex() if q.is_cuda else flex_attention
+        kernel: Any = _compiled_flex() if ranks.platform(self.device) == "cuda" else flex_attention
         capped = (lambda score, b, h, q, k: soft_cap(score, cap)) if cap else None
         # Prefill, scoring and training each need variants. Past the limit, the kernel would silently turn dense.
-        with torch._dynamo.config.patch(recompile_limit=64):
+        # The cap must be a constant: the compiler cannot hand the kernel a float that may vary.
+        with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True):
             output = kernel(q, k, v, score_mod=capped, block_mask=self._block_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2)

@@ -17,7 +17,7 @@ import transformers
 import tyro
 
 from common import heap, ranks
-from common.console import printable
+from common.console import printable, say
 from common.errors import UserCodeError, UserError, brief, require
 
 T = TypeVar("T")
@@ -102,10 +102,17 @@ def _describe(error: Exception) -> str:
     return "".join(traceback.format_exception(error))
 
 
+def _rehearsal() -> contextlib.AbstractContextManager[Any]:
+    from common import rehearsal
+
+    say("This is a rehearsal: the CPU takes the CUDA branches, slowly.")
+    return rehearsal.stand_in()
+
+
 def launch(main: Callable[[T], None], flags: type[T]) -> None:
     """Join the ranks, parse the command line into the dataclass `flags`, and run `main` on it."""
     transformers.utils.logging.disable_progress_bar()
-    if not torch.cuda.is_available():
+    if ranks.platform() == "cpu":
         heap.retain()
     try:
         ranks.start()
@@ -115,7 +122,8 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
             ranks.barrier()  # lets rank 0 finish its message
             raise
         check_flags(asdict(args))
-        main(args)
+        with _rehearsal() if ranks.REHEARSAL else contextlib.nullcontext():
+            main(args)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -5,14 +5,14 @@ Shapes: P distinct prompts of up to L tokens, G slots a prompt, R rows, T new to
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common import native
+from common import graphs, native, ranks
 from common.attention import PackedLayout, soft_cap
 from common.episodes import Episode, Prompt
 from common.models import LogitTransform
@@ -143,7 +143,7 @@ def decode_step(
     tokens, offsets, slots = state.unbind(1)
     if torch.compiler.is_compiling():
         cache.declare_sizes()
-    kind = _NativeStep if state.is_cpu and not torch.compiler.is_compiling() else _Step
+    kind = _Step if torch.compiler.is_compiling() or ranks.platform(state.device) == "cuda" else _NativeStep
     layout = kind(cache, slots, cursor, window)
     positions = (offsets + cursor)[:, None]
     output = model.base_model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, layout=layout)
@@ -192,7 +192,7 @@ class SharedDecoder:
         self.cursor = torch.zeros(1, dtype=torch.long, device=device)
         self.window = torch.arange(new_tokens, device=device)
         self.cache = Cache(torch.tensor(lengths, device=device), slots, len(state), new_tokens)
-        self.graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.graphs: dict[tuple[int, int], graphs.Step] = {}
         self.logits = self._prefill(list(counts), budget, block_sparse)[[number[context] for context in contexts]]
 
     def _rounded(self, rows: int) -> int:
@@ -238,15 +238,10 @@ class SharedDecoder:
         inputs = (self.model, self.transform, self.cache, self.state[:rows], self.cursor, self.window[:length])
         if not self.static:
             self.logits = decode_step(*inputs)[: len(self.live)]
-        elif not self.state.is_cuda:
+        elif ranks.platform(self.state.device) == "cpu":
             self.logits = compiled_step()(*inputs)[: len(self.live)]
         else:
             if (rows, length) not in self.graphs:
                 self.graphs.clear()  # old shapes never return
-                compiled_step()(*inputs)  # compiles and warms up; running a step twice does no harm
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                    self.graphs[rows, length] = graph, compiled_step()(*inputs)
-            graph, logits = self.graphs[rows, length]
-            graph.replay()
-            self.logits = logits[: len(self.live)]
+                self.graphs[rows, length] = graphs.replayable(partial(compiled_step(), *inputs), self.model)
+            self.logits = self.graphs[rows, length]()[: len(self.live)]

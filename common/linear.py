@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from common import native, panels
+from common import native, panels, ranks
 
-ENABLED = native.X86 and torch.backends.mkldnn.is_available()
+ENABLED = native.X86 and torch.backends.mkldnn.is_available() and not ranks.REHEARSAL
 
 
 def applies(x: Tensor, weight: Tensor) -> bool:

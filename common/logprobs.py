@@ -74,7 +74,7 @@ def tile_functions(device_type: str) -> TileFunctions:
 
 
 def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    width = max(TILE_SIZE[hidden.device.type] // len(hidden) // MIN_TILE_WIDTH, 1) * MIN_TILE_WIDTH
+    width = max(TILE_SIZE[ranks.platform(hidden.device)] // len(hidden) // MIN_TILE_WIDTH, 1) * MIN_TILE_WIDTH
     for start in range(0, len(weight), width):
         tile = slice(start, start + width)
         rows = weight[tile].to(hidden.dtype)
@@ -146,4 +146,5 @@ def from_hidden(
     if len(hidden) == 0:  # a filler batch must still reach every parameter
         return from_logits(torch.nn.functional.linear(hidden, weight, bias).float(), targets)
     transform = (scale / cap, cap / temperature) if cap else (scale / temperature, None)
-    return _LogProbs.apply(hidden, weight, bias, targets, transform, functions or tile_functions(hidden.device.type))
+    functions = functions or tile_functions(ranks.platform(hidden.device))
+    return _LogProbs.apply(hidden, weight, bias, targets, transform, functions)

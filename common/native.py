@@ -32,7 +32,7 @@ SIGNATURES = {  # a letter for each argument: pointer, integer or float
 
 @cache
 def library() -> ctypes.CDLL | None:
-    if not X86 or ranks.device().type != "cpu":
+    if not X86 or ranks.platform() != "cpu":
         return None
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from common import linear, logprobs, lora, models, padded, pointwise, ranks
+from common import linear, logprobs, lora, models, padded, pointwise, precision, ranks
 from common.attention import PackedLayout
 from common.console import say
 from common.decoding import SharedDecoder
@@ -60,7 +60,7 @@ class Policy(nn.Module):
         frozen, source = source is not None, source or tokenizer.source
         self.source, self.tokenizer, self.settings = source, tokenizer, settings
         self.dtype = ranks.compute_dtype(settings.precision)
-        self.budget = settings.micro_batch_tokens or settings.longest_prompt + DEFAULT_ROOM[ranks.device().type]
+        self.budget = settings.micro_batch_tokens or settings.longest_prompt + DEFAULT_ROOM[ranks.platform()]
         lora.check(source, settings.lora_rank)
         self.model = models.load(source, self.dtype if settings.load_in_4bit else None)
         adapted = lora.attach(self.model, source, settings.lora_rank, settings.lora_alpha)
@@ -68,13 +68,14 @@ class Policy(nn.Module):
         self.fingerprint = models.fingerprint(self.model, new_adapter=not source.adapter)
         self._stack = [models.decoder_layers(self.model)]  # in a list, lest its weights get a second name
         self._choose_path(quiet=frozen)
+        precision.extend_autocast(self.model, self.dtype)
         # Other passes round differently. In bfloat16, that would show in the ratio to an unchanged policy.
         roomy = self.fast and self.dtype == torch.float32 and not settings.micro_batch_tokens
         self.reading_budget = max(self.budget, settings.longest_prompt + READING_ROOM) if roomy else self.budget
         if frozen:
             self.requires_grad_(False)
         if frozen or adapted:
-            self._shrink_frozen_layers()
+            precision.shrink_frozen(self.layers, self.dtype)
         if frozen:
             linear.halve_weights(self.layers)
         else:
@@ -91,10 +92,11 @@ class Policy(nn.Module):
 
     def _choose_path(self, quiet: bool) -> None:
         settings, name = self.settings, self.source.name
-        probe = Probe(self.model, self.source, self.tokenizer, tolerance=0.1 if settings.load_in_4bit else 1e-3)
-        reason = probe.try_fast_path(settings.longest) if settings.fast_path else "--no-fast-path was given"
-        self.fast, self.block_sparse = reason is None, False
-        self.cached = self.fast or quiet or probe.cache_works()
+        with models.visiting_device(self.model, self.blocks()):
+            probe = Probe(self.model, self.source, self.tokenizer, tolerance=0.1 if settings.load_in_4bit else 1e-3)
+            reason = probe.try_fast_path(settings.longest) if settings.fast_path else "--no-fast-path was given"
+            self.fast, self.block_sparse = reason is None, False
+            self.cached = self.fast or quiet or probe.cache_works()
         if not self.fast:
             slow = "" if self.cached else " It samples without a cache, which is slow."
             idle = " --compile has no effect there." if settings.compile else ""
@@ -105,21 +107,15 @@ class Policy(nn.Module):
         switch = rope.get("original_max_position_embeddings") or self.source.context
         if rope.get("rope_type") == "longrope" and settings.longest > switch:
             say(f"Warning: {name} rescales its positions in any pass past {switch} tokens, so batching matters.")
-        if self.fast and ranks.device().type == "cuda":
+        if self.fast and ranks.platform() == "cuda":
             problem = block_sparse_problem(self.source.text_config, ranks.device(), self.dtype)
             self.block_sparse = problem is None
             if problem:
                 say(f"{name} uses the plain attention kernel, because the block-sparse one failed: {problem}")
-        if settings.fast_path and ranks.device().type == "cpu":
+        if settings.fast_path and ranks.platform() == "cpu":
             linear.reroute(self.model)
             if not settings.compile:  # the compiler fuses these itself, and would compile each layer anew
                 pointwise.fuse(self.model)
-
-    def _shrink_frozen_layers(self) -> None:
-        """Store frozen matrices in the compute type, to which every pass would round them anyway."""
-        for module in self.layers.modules():
-            if type(module) in (nn.Linear, linear.FastLinear) and not module.weight.requires_grad:
-                module.to(self.dtype)
 
     def _decoder(self, model: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
         if self.fast:

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common import attention
+from common import attention, ranks
 from common.attention import PackedLayout
 from common.decoding import SharedDecoder
 from common.episodes import Episode, Prompt
@@ -36,13 +37,15 @@ class Probe:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, source: Source, tokenizer: Tokenizer, tolerance: float) -> None:
         self.model, self.source, self.tokenizer, self.tolerance = model, source, tokenizer, tolerance
+        # On a GPU, a model may bring kernels of its own, as recurrent layers do, that multiply in TF32.
+        self.own_tolerance = max(tolerance, 0.02) if ranks.platform() == "cuda" else tolerance
         pool = [i for i in range(min(len(tokenizer.inner), 300)) if i not in tokenizer.placeholder_ids][-20:]
         t = (pool * 20)[:20]
         pairs = [(t[:6], t[6:9]), (t[:6], t[9:12]), (t[:2] + t[12:13], t[13:16])]
         self.episodes = [Episode(Prompt(prompt), ids=reply, chosen=[True] * NEW_TOKENS) for prompt, reply in pairs]
         self.expected = torch.stack([self._alone(episode) for episode in self.episodes])  # [3, NEW_TOKENS, V]
         first = self._alone(Episode(Prompt(t[:6]), ids=t[6:7], chosen=[True]))
-        causal = _close(first, self.expected[0, :1], 5 * tolerance)
+        causal = _close(first, self.expected[0, :1], 5 * self.own_tolerance)
         require(causal, f"{source.name} is not a causal language model: later tokens change its predictions.")
 
     def _alone(self, episode: Episode) -> Tensor:
@@ -73,9 +76,9 @@ class Probe:
         return LogitTransform.of(model)(model.get_output_embeddings()(hidden[0, predictors])).view_as(self.expected)
 
     @torch.no_grad()
-    def _mismatch(self, *attempts: Callable[[], Tensor]) -> str | None:
+    def _mismatch(self, tolerance: float, *attempts: Callable[[], Tensor]) -> str | None:
         try:
-            agree = all(_close(attempt(), self.expected, self.tolerance) for attempt in attempts)
+            agree = all(_close(attempt(), self.expected, tolerance) for attempt in attempts)
         except Exception as error:  # an unknown architecture can fail in any way, and each one means "no"
             return f"a trial pass failed ({brief(error, 100)})"
         return None if agree else "a trial pass differed from its own forward pass"
@@ -104,7 +107,7 @@ class Probe:
         original = self.model.config._attn_implementation
         attention.install(self.model)
         reason = self._mismatch(
-            self._packed, lambda: self._decode(lambda e: SharedDecoder(self.model, e, NEW_TOKENS, 64))
+            self.tolerance, self._packed, lambda: self._decode(lambda e: SharedDecoder(self.model, e, NEW_TOKENS, 64))
         )
         if reason:
             self.model.set_attn_implementation(original)
@@ -112,7 +115,8 @@ class Probe:
 
     def cache_works(self) -> bool:
         """Whether the model's own cache gives the right logits behind left padding."""
-        return not self._mismatch(lambda: self._decode(lambda e: PaddedDecoder(self.model, self.tokenizer, e, True)))
+        decoder = partial(PaddedDecoder, self.model, self.tokenizer, cached=True)
+        return not self._mismatch(self.own_tolerance, lambda: self._decode(decoder))
 
 
 def block_sparse_problem(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -127,7 +131,7 @@ def block_sparse_problem(config: Any, device: torch.device, dtype: torch.dtype) 
         ends = merge([[0] * 70 + [reply] * tail for reply in (1, 2)]).ends
         shapes = [(1, len(ends), count, size) for count in (heads, key_heads, key_heads)]
         qkv = [torch.randn(shape, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes]
-        qkv = [x.requires_grad_(device.type == "cuda") for x in qkv]
+        qkv = [x.requires_grad_(ranks.platform(device) == "cuda") for x in qkv]
         results = []
         try:
             for sparse in (True, False):

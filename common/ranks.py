@@ -19,6 +19,8 @@ from common.errors import require
 T = TypeVar("T")
 # Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
 TIMEOUT = timedelta(hours=2)
+REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see rehearsal.py
+REHEARSAL_DEVICE = torch.device("cpu", 0)
 
 
 @cache
@@ -76,13 +78,18 @@ def world_size() -> int:
 def device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
+    return REHEARSAL_DEVICE if REHEARSAL else torch.device("cpu")
+
+
+def platform(where: torch.device | None = None) -> str:
+    """Whose branches to take, "cuda" or "cpu", on this rank's device or the one given."""
+    return "cuda" if REHEARSAL else (where or device()).type
 
 
 def compute_dtype(precision: str) -> torch.dtype:
     if precision == "auto":
         native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
+        return torch.bfloat16 if native or REHEARSAL else torch.float32
     return getattr(torch, precision)
 
 
@@ -91,8 +98,10 @@ def mesh(shard_size: int | None = None) -> DeviceMesh:
     if shard_size in (None, world_size()):
         return init_device_mesh(device().type, (world_size(),))
     assert shard_size is not None
-    shape = (world_size() // shard_size, shard_size)
-    return init_device_mesh(device().type, shape, mesh_dim_names=("replicate", "shard"))
+    grid = torch.arange(world_size()).view(-1, shard_size)
+    # init_device_mesh would give these groups torch's default timeout.
+    groups: Any = [dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT)[0] for rows in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, device().type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
