@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,12 @@ def flags(**values: object) -> list[str]:
         else:
             words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
     return words
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def train(command: list[str], folder: Path | None = None) -> dict[str, Any]:

@@ -107,12 +107,15 @@ def needed_flops(args: Args, name: str, figures: dict[str, Any]) -> float:
 def report(args: Args, results: Results) -> None:
     limit = results.get("matrix-multiply limit", matmul_limit)
     headline, detail = [], []
+    untrained = set()  # workloads in which plainrl skipped every group, which is no fair headline
     for name in WORKLOADS:
         summary = {}
         for trainer in ("trl", "plainrl"):
             runs = [made for key, made in results.data["runs"].items() if re.fullmatch(rf"{name} {trainer} \d+", key)]
             if not runs:
                 continue
+            if trainer == "plainrl" and all(run["constant_groups"] == 1 for run in runs):
+                untrained.add(name)
             steps = [run["flags"]["steps"] for run in runs]
             seconds, sampling = (
                 np.dot([run[key] for run in runs], steps) for key in ("step_seconds", "sample_seconds")
@@ -139,12 +142,10 @@ def report(args: Args, results: Results) -> None:
                     f"{our_peak:.2f}",
                 ]
             )
-    publish(
-        args.results,
-        "speed",
-        ["Workload", "TRL, tokens/s", "plainrl", "Speed-up", "TRL, peak GiB", "plainrl"],
-        headline,
-    )
+    device = "GPU" if "gpu" in results.data["machine"] else "CPU"
+    header = [f"Workload, on a {device}", "TRL, tokens/s", "plainrl", "Speed-up", "TRL, peak GiB", "plainrl"]
+    publish(args.results, "speed", header, headline)
+    publish(args.results, "speed-headline", header, [row for row in headline if row[0] not in untrained])
     header = [
         "Workload",
         "Trainer",

@@ -115,9 +115,13 @@ def save_processor(name: str, folder: Path) -> None:
         )
 
 
-def build(name: str, folder: Path, seed: int = 0, dtype: torch.dtype = torch.float32, tokenizer: Any = None) -> str:
+def build(
+    name: str, folder: Path, seed: int = 0, dtype: torch.dtype = torch.float32, tokenizer: Any = None, **changes: Any
+) -> str:
     torch.manual_seed(seed)
-    model = LOADERS.get(name, tf.AutoModelForCausalLM).from_config(CONFIGS[name]()).to(dtype)
+    config = CONFIGS[name]()
+    config.update(changes)
+    model = LOADERS.get(name, tf.AutoModelForCausalLM).from_config(config).to(dtype)
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if key.endswith("bias") and "dt_proj" not in key:

@@ -33,6 +33,11 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(str(list(ids)).encode()) / 2**32 for ids in completion_ids]
 
 
+def digits(completions: list[str], **_: Any) -> list[float]:
+    """1 for four digits, which a tiny model can learn in a few steps."""
+    return [sum(character.isdigit() for character in text) / 4 for text in completions]
+
+
 def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
     """The built-in `answer` reward, in a form that TRL can call too."""
     pairs = zip(completions, answer, strict=True)

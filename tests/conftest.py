@@ -8,9 +8,9 @@ from PIL import Image
 
 # The suite starts more ranks than most machines have GPUs, so only the processes of test_gpu.py get to see one.
 if not os.environ.get("PLAINRL_ON_GPU"):
-    os.environ["PLAINRL_GPUS"] = os.environ.get(
-        "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
-    )
+    gpus = ",".join(map(str, range(torch.cuda.device_count())))
+    # xdist's workers inherit the empty list of devices, and must keep what their parent found.
+    os.environ.setdefault("PLAINRL_GPUS", gpus and os.environ.get("CUDA_VISIBLE_DEVICES", gpus))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers first imports it
 

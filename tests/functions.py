@@ -5,6 +5,8 @@ import signal
 import zlib
 from pathlib import Path
 
+from benchmark.workloads import digits  # noqa: F401
+
 
 def varied(completion_ids, **_):
     return [zlib.crc32(bytes(ids)) % 100 / 100 for ids in completion_ids]
@@ -21,10 +23,6 @@ def sometimes_unscored(completion_ids, **_):
 
 def constant(completions, **_):
     return [0.35] * len(completions)
-
-
-def digits(completions, **_):
-    return [sum(c.isdigit() for c in text) / 4 for text in completions]
 
 
 def per_token(completion_ids, **_):

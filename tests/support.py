@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -48,12 +47,6 @@ def train_on_ranks(ranks, runs, folder):
     plan.write_text(json.dumps(runs))
     result = execute([*torchrun(ranks), __file__, str(plan)])
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def assert_same_gradient(actual, expected, tolerance=2e-4):

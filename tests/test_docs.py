@@ -28,10 +28,14 @@ COMMANDS = [found for text in PAGES.values() for found in commands(text)]
 
 
 def test_every_flag_in_the_docs_exists():
-    modules = [*SCRIPTS, *(f"benchmark.{name}" for name in ("speed", "studies", "logprobs", "learning"))]
+    modules = [
+        *SCRIPTS,
+        *(f"benchmark.{name}" for name in ("speed", "studies", "logprobs", "learning", "gpu.__main__")),
+    ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
     known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in fields if field.type is bool}
     known = {flag.replace("_", "-") for flag in known} | set(re.findall(r"--[\w-]+", get_args_parser().format_help()))
+    known.add("--shutdown-timeout")  # which torchrun 2.11 lacks, as the page says
     for path, text in PAGES.items():
         text = re.sub(r"(?m)^(\| [^|]* \| trl) --.*", r"\1", text)  # TRL's settings in the speed table
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= known, path

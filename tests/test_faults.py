@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, execute, free_port, function, torchrun
+from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, execute, function, torchrun
 
 from benchmark import tiny
+from benchmark.measure import free_port
 from benchmark.runs import gradient, metrics, read_jsonl, rollouts, train, weights, write_jsonl
 from common.errors import UserError
 

@@ -1,43 +1,77 @@
-"""The lines that run only on CUDA, each test in processes of its own."""
+"""`python -m benchmark.gpu`: on the GPUs if there are any, and otherwise a part of its rehearsal."""
 
+import json
 import os
+import shutil
 import sys
 
 import pytest
-from support import ROOT, SCRIPTS, assert_naive_gradient, command, execute, torchrun
+from support import ROOT, command, execute, torchrun
 
 from benchmark.runs import metrics
 
-GPUS = os.environ.get("PLAINRL_GPUS", "")
+pytest.importorskip("triton")
+
+GPUS = os.environ["PLAINRL_GPUS"]
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
-pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
+REHEARSED = ["log-probs", "Attention", "graph", "ppo.py", "offloading", "reward model", "compiled", "decoding, qwen2"]
 
 
-def run(launcher, script, flags):
-    result = execute([*launcher, *command(script, **flags)], ON_GPU)
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert "uses the plain attention kernel" not in result.stdout and "use plain torch" not in result.stdout
-    return metrics(flags["output_dir"])
+def check(folder, *words):
+    result = execute([sys.executable, "-m", "benchmark.gpu", "--results", folder, *words], ON_GPU, cwd=ROOT)
+    return result, json.loads((folder / "gpu.json").read_text())
 
 
-def test_triton_kernels():
+@pytest.mark.skipif(not GPUS, reason="needs a GPU")
+@pytest.mark.parametrize("stage", ["kernels", "scripts", "learning"])
+def test_on_the_gpus(tmp_path, stage):
+    result, report = check(tmp_path, "--stages", stage, "--time-limit", "380")
+    assert result.returncode == 0 and not report["rehearsal"], result.stdout
+
+
+@pytest.mark.skipif(not GPUS, reason="needs a GPU")
+def test_the_log_prob_tests_on_the_gpu():
     result = execute([sys.executable, "-m", "pytest", ROOT / "tests/test_logprobs.py"], ON_GPU)
     assert result.returncode == 0, result.stdout[-3000:]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_float32_gradient(small, script):
-    flags = small(script, "qwen3")
-    run([sys.executable], script, flags)
-    assert_naive_gradient(script, flags)
+@pytest.mark.skipif(bool(GPUS), reason="the real thing runs instead")
+def test_a_part_of_the_rehearsal(tmp_path):
+    result, report = check(tmp_path, "--stages", "kernels", "scripts", "speed", "--only", *REHEARSED)
+    assert result.returncode == 0, result.stdout
+    assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
+    checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
+    assert len(checks) == 14 and {check["status"] for check in checks.values()} == {"passed"}
+    counts = checks["decoding, qwen2.5-0.5b"]["figures"]
+    assert counts["host_reads_a_token"] == 3 and 24 * 7 < counts["launches_a_token"] < 1500
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"compile": True}, {"parallel": "fsdp"}, {"parallel": "fsdp", "cpu_offload": True}], ids=str
-)
-def test_bfloat16_on_every_gpu(small, options):
-    flags = small("grpo", "qwen3", precision="bfloat16", **options)
-    run(torchrun(len(GPUS.split(","))), "grpo", flags)
-    rows = run(torchrun(len(GPUS.split(","))), "grpo", flags | {"resume": True, "steps": 3})
-    assert [row["step"] for row in rows] == [1, 2, 3]
-    assert all(row["sampler_gap"] < 0.2 and row["grad_norm"] > 0 for row in rows)
+def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path):
+    result, report = check(tmp_path, "--stages", "learning", "kernels", "--time-limit", "0.1")
+    assert result.returncode == 1 and result.stdout.count("passed its limit") == 2
+    assert [(name, stage["passed"]) for name, stage in report["stages"].items()] == [
+        ("learning", False),
+        ("kernels", False),
+    ]
+
+
+def test_torchrun_takes_the_cuda_branches(small):
+    flags = small("grpo", steps=1, precision="auto", kl_coef=0.0)
+    env = ON_GPU | {"PLAINRL_REHEARSAL": "0" if GPUS else "1"}
+    result = execute([*torchrun(1), *command("grpo", **flags)], env)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert ("This is a rehearsal" in result.stdout) != bool(GPUS) and "use plain torch" not in result.stdout
+    assert 1e-4 < metrics(flags["output_dir"])[0]["sampler_gap"] < 0.2  # as in bfloat16
+
+
+def test_pytests_workers_learn_of_the_gpus(tmp_path):
+    """They inherit a list of devices that conftest.py has emptied."""
+    shutil.copy(ROOT / "tests/conftest.py", tmp_path)
+    (tmp_path / "two_gpus.py").write_text(
+        "import os, torch\ntorch.cuda.device_count = lambda: 2 * bool(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+    )
+    (tmp_path / "test_it.py").write_text("import os\ndef test_it(): assert os.environ['PLAINRL_GPUS'] == '4,5'\n")
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests", tmp_path)))
+    words = ["env", "-u", "PLAINRL_GPUS", sys.executable, "-m", "pytest", "-p", "two_gpus", "-n", "1"]
+    result = execute(words, {"CUDA_VISIBLE_DEVICES": "4,5", "PYTHONPATH": paths}, cwd=tmp_path)
+    assert "1 passed" in result.stdout, result.stdout[-3000:]

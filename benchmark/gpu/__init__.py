@@ -1,0 +1,1 @@
+"""Check plainrl on this machine's GPUs, or rehearse that on a CPU: `python -m benchmark.gpu`."""

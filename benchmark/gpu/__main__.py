@@ -1,0 +1,108 @@
+"""Run each stage in a process of its own, keep gpu.json up to date, and print a table."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+
+from benchmark.measure import ROOT, machine
+from common import ranks
+from common.console import printable
+
+Stage = Literal["kernels", "scripts", "learning", "speed"]
+TIME_LIMITS: dict[Stage, float] = {"kernels": 100, "scripts": 210, "learning": 50, "speed": 220}  # on a GPU
+REHEARSAL_TIME_LIMIT = 900
+NOT_REHEARSED = [
+    "Triton's kernels as compiled code: its interpreter ran them",
+    "FlexAttention's kernels: plain torch read our block tables and mask in their place",
+    "CUDA graphs: a stand-in recorded and replayed the operations",
+    "torch.compile: it was switched off",
+    "NCCL: two ranks used gloo",
+    "cuBLAS, CUDA's attention kernels and autocast rules, pinned memory, and mixed devices in backward passes",
+    "every time, and GPU memory",
+]
+
+
+@dataclass
+class Args:
+    """Check plainrl on this machine's GPUs. Without one, rehearse the same checks on the CPU."""
+
+    results: Path = Path("runs/gpu")  # gets gpu.json and each stage's log
+    stages: tuple[Stage, ...] = tuple(TIME_LIMITS)
+    only: tuple[str, ...] = ()  # run only the checks whose names hold one of these
+    time_limit: float | None = None  # seconds for each stage; by default under ten minutes in all on a GPU
+
+
+def run_stage(stage: Stage, args: Args, rehearsal: bool) -> dict[str, Any]:
+    limit = args.time_limit or (REHEARSAL_TIME_LIMIT if rehearsal else TIME_LIMITS[stage])
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PLAINRL_REHEARSAL": str(int(rehearsal)), "TRITON_INTERPRET": "0"}
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch, (args.results / f"{stage}.log").open("w") as log:
+        command = [sys.executable, "-u", "-m", "benchmark.gpu.stage", stage, scratch, *args.only]
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0)
+        try:
+            code = process.wait(limit)
+            error = f"its process ended with status {code}" if code else None
+        except subprocess.TimeoutExpired:
+            error = f"it passed its limit of {limit:g} seconds (--time-limit)"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it started
+            process.wait()
+        written = Path(scratch, "checks.json")
+        checks = json.loads(written.read_text()) if written.exists() else {}
+    passed = not error and all(check["status"] in ("passed", "skipped") for check in checks.values())
+    return {"passed": passed, "error": error, "seconds": round(time.perf_counter() - start), "checks": checks}
+
+
+def _details(check: dict[str, Any]) -> str:
+    figures = [f"{name} {x:.3g}" if isinstance(x, float) else f"{name} {x}" for name, x in check["figures"].items()]
+    return printable(", ".join(figures + [check["reason"]] if "reason" in check else figures))
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [", ".join(f"{name} {value}" for name, value in report["machine"].items()), ""]
+    lines += ["| Stage | Check | Result | Figures |", "|---|---|---|---|"]
+    for stage, result in report["stages"].items():
+        for name, check in result["checks"].items():
+            lines.append(f"| {stage} | {name} | {check['status']} | {_details(check)} |")
+        if result["error"]:
+            lines.append(f"| {stage} | the stage | failed | {result['error']} |")
+    return "\n".join(lines)
+
+
+def main(args: Args) -> None:
+    rehearsal = ranks.REHEARSAL or not torch.cuda.is_available()
+    facts = machine() | {"torch": str(torch.__version__), "gpus": torch.cuda.device_count()}
+    for name in ("triton", "peft", "trl"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[name] = metadata.version(name)
+    report: dict[str, Any] = {"rehearsal": rehearsal, "machine": facts, "stages": {}}
+    report["not_exercised"] = NOT_REHEARSED if rehearsal else []
+    args.results.mkdir(parents=True, exist_ok=True)
+    for stage in args.stages:
+        print(f"{'Rehearsing' if rehearsal else 'Running'} {stage}, into {args.results / stage}.log", flush=True)
+        report["stages"][stage] = run_stage(stage, args, rehearsal)
+        (args.results / "gpu.json").write_text(json.dumps(report, indent=1) + "\n")
+    if rehearsal:
+        print("\nThis was a rehearsal on the CPU, at toy size. It could not exercise:", *NOT_REHEARSED, sep="\n- ")
+    print(f"\n{table(report)}")
+    if not all(result["passed"] for result in report["stages"].values()):
+        sys.exit(1)
+    if not any(result["checks"] for result in report["stages"].values()):
+        sys.exit("error: no check of these stages matches --only.")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

@@ -1,0 +1,33 @@
+"""A tiny model from random weights learns, in bfloat16, to answer with digits."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmark import tiny, workloads
+from benchmark.gpu.scripts import SHAPE
+from benchmark.runs import metrics, train, write_jsonl
+from common.errors import require
+
+
+def digits(folder: Path, figures: dict[str, Any]) -> None:
+    rows = [{"prompt": f"say {i}"} for i in range(100)]
+    run = train(
+        "grpo",
+        model=tiny.build("qwen3", folder / "start", **SHAPE),
+        dataset=write_jsonl(folder / "train.jsonl", rows[:60]),
+        eval_dataset=write_jsonl(folder / "held_out.jsonl", rows[60:]),
+        reward=f"{workloads.__file__}:digits",
+        output_dir=str(folder / "run"),
+        precision="bfloat16",
+        steps=20,
+        prompts_per_step=5,
+        group_size=6,
+        max_new_tokens=4,
+        learning_rate=3e-3,
+    )
+    first, *_, last = metrics(run)
+    figures |= {"reward_before": first["eval/reward/mean"], "reward_after": last["eval/reward/mean"]}
+    require(figures["reward_after"] > figures["reward_before"] + 0.4, "the held-out reward gained no more than 0.4")
+
+
+CHECKS = {"GRPO from random weights": digits}

@@ -1,0 +1,154 @@
+"""Random models of real shapes, against the card's measured limits and against TRL. A rehearsal counts instead."""
+
+import random
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import Any
+from unittest import SkipTest
+from unittest.mock import patch
+
+import torch
+
+import grpo
+from benchmark import measure, random_model, workloads
+from benchmark.gpu.watch import Operations
+from benchmark.runs import Row, read_jsonl, train, write_jsonl
+from benchmark.speed import matmul_limit
+from common import ranks, rehearsal
+from common.episodes import Episode, Prompt
+from common.errors import require
+from common.models import Source
+from common.policy import Policy, Settings
+from common.tokenizer import Tokenizer
+
+SHAPES = ("qwen2.5-0.5b", "qwen3-1.7b")
+TIMED = not ranks.REHEARSAL
+GROUP = 8
+ROWS = (8, 64, 256) if TIMED else (8,)  # the counts are the same for any number
+# Decoding alone: tokens in a prompt, and tokens decoded.
+PROMPT_TOKENS, DECODED = (512, 64) if TIMED else (8, 2)
+# A whole step: prompts, words in each, and new tokens.
+PROMPTS, WORDS, NEW_TOKENS = (16, 100, 256) if TIMED else (1, 8, 3)
+TRL_MICRO_BATCH = 16 if TIMED else 8
+
+
+def _texts() -> list[str]:
+    rng = random.Random(0)
+    words = ["the", "sum", "of", "and", "is", "how", "many", "each", "has", "more"]
+    return [" ".join(rng.choices(words, k=WORDS)) for _ in range(2 * PROMPTS)]
+
+
+@cache
+def _model(shape: str, scratch: Path) -> str:
+    """Built once for all checks of the stage."""
+    with ranks.device():
+        return random_model.build(shape, _texts(), scratch / shape, torch.bfloat16, narrow=ranks.REHEARSAL)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+@cache
+def _bandwidth() -> float:
+    """Bytes read and written a second, in the best of ten copies of 1 GiB."""
+    source, target = torch.zeros(2, 2**28, device=ranks.device())
+    return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source)) for _ in range(10))
+
+
+def _least_bytes(policy: Policy, rows: int) -> float:
+    """What a decode step must read, in bfloat16: the weights, each prompt's cache once, and each row's own."""
+    config = policy.source.config
+    cached_tokens = rows / GROUP * PROMPT_TOKENS + rows * DECODED / 2
+    keys_and_values = 2 * cached_tokens * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return 2 * (sum(weight.numel() for weight in policy.parameters()) + keys_and_values)
+
+
+def _sample(policy: Policy, rows: int, new_tokens: int) -> None:
+    prompts = [Prompt(random.Random(p).choices(range(1, 256), k=PROMPT_TOKENS)) for p in range(rows // GROUP)]
+    episodes = [Episode(prompts[row // GROUP], (row,)) for row in range(rows)]
+    grpo.sample(policy, episodes, grpo.Args(max_new_tokens=new_tokens))
+
+
+def _counts(work: Callable[[], Any]) -> tuple[int, int]:
+    reads = rehearsal.DEVICES.host_reads
+    with Operations() as operations:
+        work()
+    return operations.launches, rehearsal.DEVICES.host_reads - reads
+
+
+def decoding(shape: str, folder: Path, figures: dict[str, Any]) -> None:
+    """The script's whole token loop. A loop of one token is only the prefill, so that is taken off."""
+    tokenizer = Tokenizer(Source(_model(shape, folder.parent)))
+    tokenizer.stop_ids = []  # every row runs to the end
+    policy = Policy(tokenizer, Settings(longest=PROMPT_TOKENS + DECODED + 1, precision="bfloat16")).to(ranks.device())
+    require(policy.fast and policy.block_sparse, "the model fell back to a slower path")
+    with policy.sampler.current_weights():
+        for rows in ROWS:
+            prefill, whole = (partial(_sample, policy, rows, tokens) for tokens in (1, 1 + DECODED))
+            if not TIMED:
+                launches, reads = ((a - b) // DECODED for a, b in zip(_counts(whole), _counts(prefill), strict=True))
+                figures |= {"launches_a_token": launches, "host_reads_a_token": reads}
+            else:
+                _sample(policy, rows, 3)  # compiles and warms up
+                figures[f"ms_at_{rows}_rows"] = 1000 * (_seconds(whole) - _seconds(prefill)) / DECODED
+                figures[f"floor_at_{rows}_rows"] = 1000 * _least_bytes(policy, rows) / _bandwidth()
+
+
+def _step_flags(shape: str, folder: Path) -> Row:
+    """Two steps, of which the second is measured: the first compiles, and has no optimizer state."""
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in _texts()]
+    flags = {"model": _model(shape, folder.parent), "dataset": write_jsonl(folder / "prompts.jsonl", rows)}
+    sizes = {"steps": 2, "prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": NEW_TOKENS}
+    return flags | sizes | {"kl_coef": 0.0, "learning_rate": 1e-6, "seed": 0}
+
+
+def _step_figures(row: Row) -> Row:
+    figures = {"completion_tokens": row["completion_tokens"]}
+    if TIMED:
+        figures |= {"seconds": row["time/step"], "sampling_seconds": row["time/sample"]}
+        figures["peak_gib"] = row["memory/peak_gib"]
+    return figures
+
+
+def step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
+    flops: list[int] = []  # of each step's linear layers, forward and backward
+    micro_batches = Policy.micro_batches
+
+    def counted(policy: Policy, *inputs: Any) -> Any:
+        batches = micro_batches(policy, *inputs)
+        body = sum(weight.numel() for weight in policy.layers.parameters())
+        head = policy.model.get_output_embeddings().weight.numel()
+        flops.append(sum(6 * (b.inputs["input_ids"].numel() * body + len(b.targets) * head) for b in batches))
+        return batches
+
+    flags = _step_flags(shape, folder) | {"reward": f"{workloads.__file__}:varied", "precision": "bfloat16"}
+    # Writing the checkpoint and the export would take longer than the steps.
+    with patch("common.checkpoints.save"), patch("common.run.export"), patch.object(Policy, "micro_batches", counted):
+        last = read_jsonl(train("grpo", **flags, output_dir=str(folder / "run")) / "metrics.jsonl")[-1]
+    require(last["grad_norm"], "the step trained on nothing")
+    figures |= _step_figures(last)
+    if not TIMED:
+        figures["training_flops"] = flops[-1]
+    else:
+        limit = matmul_limit()
+        figures |= {"matmul_tflops": limit / 1e12, "training_share": flops[-1] / last["time/update"] / limit}
+
+
+def trl_step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
+    if not find_spec("trl"):
+        raise SkipTest("TRL is not installed")
+    words = measure.flags(script="grpo", reward="varied", micro_batch=TRL_MICRO_BATCH, **_step_flags(shape, folder))
+    figures |= _step_figures(measure.train(["-m", "benchmark.trl_peer", *words])["rows"][-1])
+
+
+MEASURES = {"decoding": decoding, "a step": step, "TRL's step": trl_step}
+CHECKS = {f"{name}, {shape}": partial(MEASURES[name], shape) for name, shape in product(MEASURES, SHAPES)}
