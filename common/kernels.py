@@ -27,7 +27,8 @@ def stats_kernel(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64)  # row * stride can pass 2^31
     target = tl.load(targets + row)
     peak, total, moment, picked = -1e30, 0.0, 0.0, 0.0
-    for start in range(0, width, BLOCK):
+    start = 0
+    while start < width:  # triton 3.6's interpreter cannot run `for` up to an argument under numpy 2.4
         columns = start + tl.arange(0, BLOCK)
         real = columns < width
         z, _ = _transform(tl.load(logits + row * stride + columns, mask=real, other=0.0), inner, outer, CAPPED)
@@ -38,6 +39,7 @@ def stats_kernel(  # type: ignore[no-untyped-def]
         moment = shrink * (moment + total * (peak - higher)) + tl.sum(weights * (z - higher))
         total = shrink * total + tl.sum(weights)
         peak = higher
+        start += BLOCK
     tl.store(stats + 4 * row, peak)
     tl.store(stats + 4 * row + 1, total)
     tl.store(stats + 4 * row + 2, moment)

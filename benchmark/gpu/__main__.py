@@ -24,7 +24,7 @@ Stage = Literal["kernels", "scripts", "learning", "speed"]
 TIME_LIMITS: dict[Stage, float] = {"kernels": 100, "scripts": 210, "learning": 50, "speed": 220}  # on a GPU
 REHEARSAL_TIME_LIMIT = 900
 NOT_REHEARSED = [
-    "Triton's kernels as compiled code: its interpreter ran them",
+    "Triton's kernels as compiled code: its interpreter ran them, if it is installed",
     "FlexAttention's kernels: plain torch read our block tables and mask in their place",
     "CUDA graphs: a stand-in recorded and replayed the operations",
     "torch.compile: it was switched off",

@@ -5,12 +5,14 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 import torch
 from torch import Tensor, nn
 
+from benchmark.gpu.stage import EXPECT_TRITON
 from benchmark.gpu.watch import relative_error
-from common import graphs, kernels, logprobs, ranks
+from common import graphs, logprobs, ranks
 from common.attention import PackedLayout
 from common.errors import require
 from common.packing import merge
@@ -36,6 +38,10 @@ def _compare(
 
 
 def log_probs(precision: str, cap: float | None, _: Path, figures: dict[str, Any]) -> None:
+    if not EXPECT_TRITON:
+        raise SkipTest("Triton is not installed")
+    from common import kernels
+
     torch.manual_seed(0)
     tokens, vocabulary = (5, 5003) if ranks.REHEARSAL else (1500, 50_257)  # on a GPU, two tiles
     targets = torch.randint(vocabulary, (tokens,))

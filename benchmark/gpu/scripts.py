@@ -16,11 +16,11 @@ import torch
 import transformers
 
 from benchmark import naive, tiny, workloads
-from benchmark.gpu.stage import as_a_rank
+from benchmark.gpu.stage import EXPECT_TRITON, as_a_rank
 from benchmark.gpu.watch import Operations, relative_error
 from benchmark.measure import free_port
 from benchmark.runs import Row, gradient, metrics, train, weights, write_jsonl
-from common import kernels, logprobs, ranks
+from common import logprobs, ranks
 from common.attention import PackedLayout
 from common.episodes import Episode, Prompt
 from common.errors import require
@@ -63,8 +63,13 @@ def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **m
 def _no_fallback(flags: Row) -> Iterator[None]:
     """Require that the steps call each kernel that the flags promise. Calls in the start-up's trials do not count."""
     fast = flags.get("fast_path", True)
-    promised: list[tuple[Any, str]] = [(kernels, "tile_stats"), (kernels, "tile_gradient"), (PackedLayout, "_sparse")]
-    promised = promised * fast + [(torch.cuda.CUDAGraph, "replay")] * flags.get("compile", False)
+    promised: list[tuple[Any, str]] = [(PackedLayout, "_sparse")] if fast else []
+    if fast and EXPECT_TRITON:
+        from common import kernels
+
+        promised += [(kernels, "tile_stats"), (kernels, "tile_gradient")]
+    if flags.get("compile"):
+        promised.append((torch.cuda.CUDAGraph, "replay"))
     calls: Counter[str] = Counter()
     start = Run.start
 

@@ -12,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import SkipTest
@@ -21,6 +22,9 @@ import transformers
 
 from common import files, ranks, rehearsal
 from common.errors import brief
+
+# On a GPU its absence is a failure, but a CPU build of torch comes without it.
+EXPECT_TRITON = not ranks.REHEARSAL or find_spec("triton") is not None
 
 Check = Callable[[Path, dict[str, Any]], None]
 
