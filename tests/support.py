@@ -61,8 +61,13 @@ def assert_naive_gradient(script, flags):
     assert_same_gradient(gradient(flags["output_dir"], 2), naive.second_gradient(script, flags))
 
 
-def assert_same_run(actual, expected, step):
-    assert metrics(actual) == metrics(expected)
+def assert_same_run(actual, expected, step, but=()):
+    """Bit for bit, but for the metrics whose names start with `but`."""
+    ours, theirs = (
+        [{name: x for name, x in row.items() if not name.startswith(but)} for row in metrics(folder)]
+        for folder in (actual, expected)
+    )
+    assert ours == theirs
     if Path(expected, "rollouts.jsonl").exists():
         assert rollouts(actual) == rollouts(expected)
     torch.testing.assert_close(tensors(actual, step), tensors(expected, step), rtol=0, atol=0)

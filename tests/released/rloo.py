@@ -1,0 +1,381 @@
+"""REINFORCE Leave-One-Out (Ahmadian et al., 2024, https://arxiv.org/abs/2402.14740).
+
+A whole completion is one action. Its baseline is the mean reward of the other completions for its prompt:
+
+    R_i  = score_i - kl_coef * sum over tokens of (log p_old - log p_reference)
+    A_i  = R_i - mean of the other R in the group
+    loss = mean over completions of -min(rho_i * A_i, clip(rho_i) * A_i)
+
+where rho_i is the completion's probability over the one it was sampled with. Nothing is divided by length.
+
+Departures from the paper: it uses each rollout once, where rho is 1 and the loss is plain REINFORCE. That is
+the default here; the clipped ratio acts only with `--epochs` or `--minibatches` above 1.
+
+    torchrun rloo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic
+
+Shapes: P prompts, G completions for each, B = P * G, N tokens chosen in the step, n in one micro-batch,
+and `live` rows still sampling. Every rank holds the whole rollout, so advantages need no communication.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from common import ranks
+from common.builtin_tasks import default_max_new_tokens, default_reward
+from common.cli import launch, with_flags
+from common.data import PromptFormat
+from common.episodes import Episode, Prompt, token_owners
+from common.errors import require
+from common.metrics import Meter
+from common.models import Source
+from common.policy import Policy, Scorer, Settings
+from common.run import Run
+from common.sampling import draw, random_numbers
+from common.task import Task, new_episodes
+from common.tokenizer import Tokenizer
+
+
+@dataclass
+class Args:
+    """Train a language model with RLOO."""
+
+    clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
+    clip_high: float = 0.2  # the ratio is clipped above at 1 plus this
+    kl_coef: float = 0.01  # weight of the KL to the reference; 0 builds no reference
+    truncation_penalty: float = 0.0  # taken off the reward of a completion that did not finish
+    normalize_rewards: bool = False  # bring a step's scores to mean 0 and deviation 1
+    reward_clip: float | None = None  # then clip the scores to plus or minus this
+    normalize_advantages: bool = False  # bring a step's advantages to mean 0 and deviation 1
+
+    steps: int = 30  # rollouts in the whole run; 0 only evaluates
+    prompts_per_step: int = 8  # over all ranks
+    group_size: int = 8  # completions for each prompt
+    epochs: int = 1  # passes over a rollout
+    minibatches: int = 1  # optimizer steps in each pass
+    learning_rate: float = 1e-5  # AdamW's peak rate
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
+    warmup_steps: int = 0  # steps over which the rate rises to its peak
+    weight_decay: float = 0.0  # AdamW's decoupled decay
+    max_grad_norm: float = 1.0  # the gradient is clipped to this norm; 0 does not clip
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
+    reference: str | None = None  # the KL's reference model; by default the starting policy
+    lora_rank: int = 0  # train a LoRA adapter of this rank; 0 trains all weights
+    lora_alpha: float | None = None  # the adapter is scaled by alpha over rank; by default by 2
+    load_in_4bit: bool = False  # hold the model under the adapter in 4 bits (QLoRA)
+    chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
+    processor_options: str = ""  # JSON options for an image-text model's processor
+    trust_remote_code: bool = False  # run Python code that comes with a model
+
+    dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
+    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
+    prompt: str | None = None  # a template over columns, such as "Solve: {question}"
+    system_prompt: str | None = None  # a system message for every prompt
+    answer_column: str | None = None  # dotted path of the gold answer
+    max_prompt_tokens: int = 1024  # longer prompts are dropped
+    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
+    reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
+    env: str | None = None  # file.py:function that answers the policy's turns
+    max_turns: int = 4  # the most turns of the policy, with an environment
+
+    max_new_tokens: int | None = None  # in one turn; by default 256, or the built-in task's
+    temperature: float = 1.0  # divides the logits, in sampling and in training
+    top_k: int = 0  # sample among this many likeliest tokens; 0 keeps all
+    top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
+    stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
+
+    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
+    sample_rows: int = 256  # the most completions that a rank samples at once
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
+    shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
+    cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
+    activation_checkpointing: bool = False  # compute each layer again in the backward pass
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
+    fast_path: bool = True  # use packed rows and shared prompts where the model allows
+    compile: bool = False  # compile the layers and the decode step
+
+    seed: int = 0  # decides the order of prompts and every sample
+    output_dir: str | None = None  # by default a new folder under runs/
+    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
+    save_every: int = 50  # steps between checkpoints; the last step always has one
+    keep_checkpoints: int = 2  # older ones are deleted
+    eval_every: int = 20  # steps between evaluations, beside the first and the last
+    eval_prompts: int | None = None  # evaluate on no more than this many
+    eval_greedy: bool = False  # evaluate with the likeliest tokens instead of samples
+    save_rollouts: bool = False  # write every group to rollouts.jsonl
+    track: bool = False  # mirror the metrics to Weights & Biases
+    profile: bool = False  # write a torch profiler trace of one step
+
+    def __post_init__(self) -> None:
+        self.reward = self.reward or default_reward(self.dataset)
+        if self.max_new_tokens is None:
+            self.max_new_tokens = default_max_new_tokens(self.dataset)
+
+    def check(self) -> None:
+        require(self.reward != ("none",), "--reward none leaves nothing to learn from.")
+        require(self.group_size > 1, "--group-size must be at least 2: the group is the baseline.")
+
+
+def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
+    """Add one turn to each episode, token by token."""
+    assert args.max_new_tokens
+    uniforms = random_numbers(episodes, args.max_new_tokens)
+    decoder = policy.sampler.decoder(episodes, args.max_new_tokens)
+    for t in range(args.max_new_tokens):
+        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
+        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
+        live = [episodes[i] for i in decoder.live]
+        for episode, token, logp in zip(live, tokens.tolist(), logps.gather(1, tokens[:, None]).tolist(), strict=True):
+            episode.append(token, logp[0])
+            episode.finished = policy.tokenizer.stops(episode)
+        finished = [episode.finished for episode in live]
+        if all(finished) or t + 1 == args.max_new_tokens:
+            break
+        decoder.advance(tokens, finished)
+
+
+def rollout(
+    policy: Policy, task: Task, prompts: Sequence[Prompt], args: Args, meter: Meter, step: int, attempt: int = 0
+) -> list[Episode]:
+    """Sample and score a group for each prompt. The ranks share the work, and each gets all B episodes."""
+    # `attempt` gives a second rollout in the same step its own random numbers.
+    mine = new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt))
+    with meter.time("sample"), policy.sampler.current_weights():
+        going = mine
+        while going:  # once, unless an environment asks for more turns
+            for start in range(0, len(going), args.sample_rows):
+                sample(policy, going[start : start + args.sample_rows], args)
+            going = task.respond(going)
+    with meter.time("reward"):
+        task.score(mine, step)
+        return ranks.gather(mine)
+
+
+def group_rewards(episodes: Sequence[Episode], args: Args) -> Tensor:
+    """[P, G], with NaN where no reward function gave a score."""
+    rewards = [episode.reward - args.truncation_penalty * (not episode.finished) for episode in episodes]
+    return torch.tensor(rewards, dtype=torch.float64).view(-1, args.group_size)
+
+
+def varies(rewards: Tensor) -> Tensor:
+    """[P] whether a group's scores differ. Its deviation cannot tell: three times 0.1 has one of 1e-17."""
+    return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
+
+
+def standardize(values: Tensor) -> Tensor:
+    """Bring the values to mean 0 and deviation 1. NaN counts for nothing and stays NaN."""
+    if not varies(values.view(1, -1)):
+        return values * 0
+    known = values[values.isfinite()]
+    return (values - known.mean()) / (known.std() + 1e-8)
+
+
+def shape_scores(scores: Tensor, args: Args) -> Tensor:
+    if args.normalize_rewards:
+        scores = standardize(scores)
+    return scores.clamp(-args.reward_clip, args.reward_clip) if args.reward_clip else scores
+
+
+def leave_one_out(rewards: Tensor, normalize: bool = False) -> Tensor:
+    """[P, G] each reward against the others for its prompt. Unscored completions count for nothing and get 0."""
+    others = rewards.nansum(dim=1, keepdim=True) - rewards  # [P, G]
+    # A baseline that leaves the sample out is independent of it, so the gradient stays unbiased.
+    advantages = rewards - others / (rewards.isfinite().sum(dim=1, keepdim=True) - 1)
+    advantages = advantages.where(varies(rewards)[:, None] | rewards.isnan(), 0)
+    return (standardize(advantages) if normalize else advantages).nan_to_num(0)
+
+
+@dataclass
+class Experience:
+    """A rollout, ready to train on."""
+
+    episodes: list[Episode]
+    lengths: Tensor  # [B] how many tokens of each completion count in the loss
+    useful: set[int]  # the completions that can have a gradient
+    tokens: dict[str, Tensor]  # [N] each; the loss gets slices of them as keyword arguments
+
+
+def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], args: Args, meter: Meter) -> Experience:
+    """From scored episodes to the inputs of the loss."""
+    owner = token_owners(episodes)
+    tokens = {"owner": owner.to(ranks.device())}
+    if args.epochs * args.minibatches > 1 or reference:
+        tokens["old_logp"] = policy.log_probs(episodes)  # afresh: the sampler's differ by rounding
+
+    scores = shape_scores(group_rewards(episodes, args), args)  # [P, G]
+    kl_rewards = torch.zeros_like(scores)
+    if reference:  # k1, summed over the completion. It is part of the reward, so it has no gradient.
+        kl = (tokens["old_logp"] - reference.log_probs(episodes)).double().cpu()  # [N]
+        kl_rewards.view(-1).index_add_(0, owner, -args.kl_coef * kl)
+        meter.set({"kl": kl.mean()})
+    rewards = scores + kl_rewards
+    advantages = leave_one_out(rewards, args.normalize_advantages).flatten()  # [B]
+    tokens["advantage"] = advantages[owner].float().to(ranks.device())
+
+    for name, values in {"score": scores, "kl_reward": kl_rewards, "total_reward": rewards}.items():
+        meter.spread(name, values)
+    meter.spread("advantage", advantages)
+    meter.set({"constant_groups": (~varies(scores)).double().mean()})
+    lengths = torch.tensor([episode.length for episode in episodes]).double()
+    # A completion without an advantage can be skipped and nothing changes.
+    return Experience(episodes, lengths, set(advantages.nonzero()[:, 0].tolist()), tokens)
+
+
+def loss_weights(lengths: Tensor, args: Args) -> Tensor:
+    """The weight of each completion of one optimizer step: the same, whatever its length."""
+    return torch.full_like(lengths, 1 / len(lengths))
+
+
+def rloo_loss(
+    logp: Tensor, args: Args, advantage: Tensor, weight: Tensor, owner: Tensor, old_logp: Tensor | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One micro-batch's share of the loss. Every tensor is [n]; `owner` numbers each token's completion."""
+    # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
+    log_ratio = logp - (logp.detach() if old_logp is None else old_logp)
+    # One ratio a completion, the product of its tokens'. From here on, tensors have one entry a completion.
+    _, completion, lengths = owner.unique_consecutive(return_inverse=True, return_counts=True)
+    log_ratio = logp.new_zeros(len(lengths)).index_add(0, completion, log_ratio)
+    last = lengths.cumsum(0) - 1
+    advantage, weight = advantage[last], weight[last]
+    ratio = log_ratio.clamp(max=20).exp()  # bounded, so that it cannot overflow
+
+    plain, bounded = ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
+    clipped = bounded < plain  # no gain from moving further than the clip
+    loss = -torch.where(clipped, bounded, plain)
+    return (weight * loss).sum(), {"ratio": ratio, "clip_fraction": clipped, "approx_kl": log_ratio.square() / 2}
+
+
+def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Module:
+    """Put the policy and any frozen models on this rank's device, whole or in shards."""
+    models = [model for model in (policy, *others) if isinstance(model, Policy)]
+    if args.parallel == "fsdp":
+        options: dict[str, Any] = {
+            "mesh": ranks.mesh(args.shard_size),
+            "mp_policy": MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(torch.cuda.is_available()) if args.cpu_offload else OffloadPolicy(),
+        }
+        for model in models:
+            for module in (*model.blocks(), model):
+                fully_shard(module, reshard_after_forward=True, **options)
+        return policy
+    for model in models:
+        model.to(ranks.device())
+    if ranks.world_size() == 1:
+        return policy
+    # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
+    return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
+
+
+def learning_rate(step: int, args: Args) -> float:
+    """For a step counted from 1. A decay reaches 0 just after the last step, so that no step is wasted."""
+    if step <= args.warmup_steps:
+        return args.learning_rate * step / args.warmup_steps
+    progress = (step - args.warmup_steps - 1) / (args.steps - args.warmup_steps)
+    decay = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return args.learning_rate * decay[args.lr_schedule]
+
+
+def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
+    norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+    if norm.isfinite():  # one overflow would otherwise ruin the weights for good
+        optimizer.step()
+    optimizer.zero_grad()
+    meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
+    meter.set({"learning_rate": learning_rate(step, args)})
+
+
+def minibatches(args: Args, step: int) -> Iterator[list[int]]:
+    """The completions of each optimizer step. Groups are shuffled whole, so they can still share their prompt."""
+    rng = np.random.default_rng([args.seed, step])
+    completions = np.arange(args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
+    for _ in range(args.epochs):
+        yield from (part.tolist() for part in np.array_split(rng.permutation(completions).flatten(), args.minibatches))
+
+
+def update(
+    model: nn.Module,
+    policy: Policy,
+    optimizer: torch.optim.Optimizer,
+    experience: Experience,
+    args: Args,
+    meter: Meter,
+    step: int,
+) -> None:
+    owner = token_owners(experience.episodes)
+    for minibatch in minibatches(args, step):
+        # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
+        weights = torch.zeros_like(experience.lengths)
+        weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
+        tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
+        batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
+        for batch in batches:
+            inputs = {name: flat[batch.index] for name, flat in tokens.items()}
+            # DDP exchanges gradients only after the last pass.
+            with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
+                logp, entropy = model(batch)
+                loss, stats = rloo_loss(logp, args, **inputs)
+                (loss * ranks.world_size()).backward()  # DDP and FSDP average over ranks, and we want the sum
+            sampler_gap = (inputs.get("old_logp", logp) - batch.sampler_logps).abs()
+            meter.average(stats | {"entropy": entropy, "sampler_gap": sampler_gap})
+            meter.add("loss", loss / (args.epochs * args.minibatches))
+        optimizer_step(policy, optimizer, args, meter, step)
+
+
+def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
+    """One completion for each held-out prompt, from the same random numbers every time."""
+    if task.held_out:
+        once = replace(args, group_size=1, top_k=1 if args.eval_greedy else args.top_k)
+        with meter.time("eval"):
+            episodes = rollout(policy, task, task.held_out, once, Meter(), step=0)
+            meter.describe(episodes, held_out=True)
+            if reference:
+                meter.set({"eval/kl": (policy.log_probs(episodes) - reference.log_probs(episodes)).mean()})
+
+
+def main(args: Args) -> None:
+    args.check()
+    torch.manual_seed(args.seed)
+    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
+    run = with_flags(flags, Run, "rloo", flags)
+    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
+    reference_source = tokenizer.sibling(args.reference)
+    task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
+    run.identify(dataset=task.fingerprint)
+
+    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
+    reference = policy.reference(reference_source) if args.kl_coef else None
+    model = wrap(policy, [reference], args)
+    trainable = [weight for weight in policy.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, weight_decay=args.weight_decay, fused=True)
+
+    done = run.start(policy, optimizer, order=task.order)
+    if done == 0:
+        with run.step(0) as meter:
+            evaluate(policy, reference, task, args, meter)
+    for step in range(done + 1, args.steps + 1):
+        with run.step(step) as meter:
+            with meter.time("step"):
+                episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+                meter.describe(episodes)
+                with meter.time("prepare"):
+                    experience = prepare(policy, reference, episodes, args, meter)
+                with meter.time("update"):
+                    update(model, policy, optimizer, experience, args, meter, step)
+            if run.evaluation_due(step):
+                evaluate(policy, reference, task, args, meter)
+    run.finish()
+
+
+if __name__ == "__main__":
+    launch(main, Args)

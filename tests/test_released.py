@@ -1,0 +1,62 @@
+"""Programs written against a release keep working. tests/released has its names, and copies of its scripts."""
+
+import importlib
+import json
+import shutil
+from functools import reduce
+from pathlib import Path
+
+import pytest
+from released import api
+from support import SCRIPTS, assert_same_run, function
+
+from benchmark.runs import train
+
+NAMES = json.loads(Path(api.__file__).with_suffix(".json").read_text())
+
+
+def test_every_name_and_argument_is_where_it_was():
+    pytest.importorskip("triton")
+    for name, released in NAMES.items():
+        module, path = name.split(":")
+        value = reduce(getattr, path.split("."), importlib.import_module(module))
+        if released is None:
+            continue
+        now = api.describe(value)
+        if path == "Args":  # flags go by name
+            released, now = ([word.replace("*", "") for word in words] for words in (released, now))
+        else:
+            positional = [word for word in released if "*" not in word]
+            assert now[: len(positional)] == positional, name
+        assert set(released) <= set(now), name
+        assert all("=" in word for word in set(now) - set(released)), name
+
+
+OPTIONS = {
+    "grpo": {"epochs": 2, "minibatches": 2, "mask_truncated": True, "dynamic_sampling_rounds": 1},
+    "rloo": {"turns": True, "lora_rank": 2, "kl_coef": 0.0},
+    "ppo": {"train_layers": 1, "value_layers": 1, "kl_target": 0.01, "scale_rewards": "running"},
+    "gpo": {"fast_path": False},
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_released_script_makes_the_same_run_as_todays_and_can_hand_it_over(small, data, model, script):
+    options = (
+        OPTIONS[script] | {"eval_dataset": data["text"]} | ({"teacher": model("qwen3")} if script == "grpo" else {})
+    )
+    flags = small(script, **options)
+    fork, todays = train(f"released.{script}", **flags), train(script, **small(script, **options))
+    if script == "grpo":  # the released advantage figures count masked tokens, which no teacher has read
+        assert_same_run(fork, todays, 2, but="advantage/")
+    else:
+        assert_same_run(fork, todays, 2)
+    shutil.rmtree(fork / "checkpoints/step-000002")
+    assert_same_run(train(script, **flags, resume=True), todays, 2, but="advantage/")
+
+
+def test_a_released_script_reports_the_same_when_it_trains_on_nothing(small, capsys):
+    options = {"reward": function("constant"), "kl_coef": 0.0}
+    fork = train("released.grpo", **small("grpo", **options))
+    assert "no learning signal" in capsys.readouterr().out
+    assert_same_run(fork, train("grpo", **small("grpo", **options)), 2)
