@@ -31,15 +31,15 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from common import ranks
-from common.cli import launch, with_flags
-from common.data import PromptFormat
+from common.chat.tokenizer import Tokenizer
+from common.data.groups import Group, OfflineTask
+from common.data.prompts import PromptFormat
 from common.episodes import Episode, token_owners
-from common.groups import Group, OfflineTask
-from common.metrics import Meter
-from common.models import Source
+from common.models.loader import Source
 from common.policy import Policy, Scorer, Settings
-from common.run import Run
-from common.tokenizer import Tokenizer
+from common.run.cli import launch, with_flags
+from common.run.lifecycle import Run
+from common.run.metrics import Meter
 
 
 @dataclass

@@ -32,19 +32,19 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from common import ranks
-from common.builtin_tasks import default_max_new_tokens, default_reward
-from common.cli import launch, with_flags
-from common.data import PromptFormat
+from common.chat.tokenizer import Tokenizer
+from common.data.builtin_tasks import default_max_new_tokens, default_reward
+from common.data.prompts import PromptFormat
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.metrics import Meter
-from common.models import Source
-from common.packing import Batch
+from common.models.loader import Source
+from common.models.packing import Batch
 from common.policy import Policy, Scorer, Settings
-from common.run import Run
-from common.sampling import draw, random_numbers
+from common.run.cli import launch, with_flags
+from common.run.lifecycle import Run
+from common.run.metrics import Meter
+from common.sampling.draws import draw, random_numbers
 from common.task import Task, new_episodes
-from common.tokenizer import Tokenizer
 
 
 @dataclass

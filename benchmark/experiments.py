@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmark.measure import ROOT
 from benchmark.workloads import MODEL
-from common import builtin_tasks
+from common.data import builtin_tasks
 
 SENTIMENT_POLICY = "distilbert/distilgpt2"
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.builtin_tasks import TASKS
+from common.data.builtin_tasks import TASKS
 
 JUDGE = "openai-community/gpt2"  # its tokenizer is distilgpt2's
 

@@ -13,7 +13,9 @@ import torch
 import tyro
 
 from benchmark.measure import RESULTS, ROOT, Results, flags, publish
-from common import linear, logprobs, ranks
+from common import ranks
+from common.kernels import logprobs
+from common.kernels.cpu import linear
 
 
 @dataclass

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from common.cli import check_flags
+from common.run.cli import check_flags
 
 Row = dict[str, Any]
 LIST_FLAGS = ("dataset", "eval_dataset", "reward", "reward_weights", "stop")

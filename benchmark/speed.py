@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM
 from benchmark import logprobs, random_model
 from benchmark.measure import RESULTS, Results, flags, publish, speed
 from benchmark.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k, write_prompts
-from common import linear, ranks
-from common.models import Source, decoder_layers
-from common.tokenizer import Tokenizer
+from common import ranks
+from common.chat.tokenizer import Tokenizer
+from common.kernels.cpu import linear
+from common.models.loader import Source, decoder_layers
 
 
 @dataclass

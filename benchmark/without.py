@@ -8,8 +8,10 @@ from unittest.mock import patch
 
 import torch
 
-from common import decoding, linear, logprobs
+from common.kernels import logprobs
+from common.kernels.cpu import linear
 from common.policy import Policy
+from common.sampling import decoding
 
 _micro_batches, _AdamW = Policy.micro_batches, torch.optim.AdamW
 
@@ -20,22 +22,24 @@ def _whole_logits(hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets
 
 SWITCHES: dict[str, dict[str, Any]] = {
     "nothing": {},
-    "products": {"common.linear.ENABLED": False},
-    "packed-weights": {"common.linear.packed_weights": lambda model: nullcontext()},
-    "attention-kernel": {"common.decoding._NativeStep": decoding._Step},
-    "packed-attention-kernel": {"common.attention._Native.serves": lambda k, v, cap: False},
-    "pointwise-kernels": {"common.pointwise.fuse": lambda model: None},
+    "products": {"common.kernels.cpu.linear.ENABLED": False},
+    "packed-weights": {"common.kernels.cpu.linear.packed_weights": lambda model: nullcontext()},
+    "attention-kernel": {"common.sampling.decoding._NativeStep": decoding._Step},
+    "packed-attention-kernel": {"common.kernels.attention._Native.serves": lambda k, v, cap: False},
+    "pointwise-kernels": {"common.kernels.cpu.pointwise.fuse": lambda model: None},
     "reading-room": {"common.policy.READING_ROOM": 0},
     "shared-prefixes": {f"common.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
     "dropping-rows": {
-        "common.decoding.SharedDecoder._rounded": lambda self, rows: len(self.state) if hasattr(self, "state") else rows
+        "common.sampling.decoding.SharedDecoder._rounded": lambda self, rows: (
+            len(self.state) if hasattr(self, "state") else rows
+        )
     },
-    "tiled-logprobs": {"common.logprobs.from_hidden": _whole_logits},
+    "tiled-logprobs": {"common.kernels.logprobs.from_hidden": _whole_logits},
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
     },
-    "halved-weights": {"common.linear.halve_weights": lambda frozen: None},
-    "kept-memory": {"common.heap.retain": lambda: None},
+    "halved-weights": {"common.kernels.cpu.linear.halve_weights": lambda frozen: None},
+    "kept-memory": {"common.kernels.cpu.heap.retain": lambda: None},
     "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
 }
 

@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from common import linear, logprobs, lora, models, padded, pointwise, precision, ranks
-from common.attention import PackedLayout
+from common import ranks
+from common.chat.tokenizer import Tokenizer
 from common.console import say
-from common.decoding import SharedDecoder
 from common.episodes import Episode, Prompt
-from common.models import LogitTransform, Source
-from common.packing import Batch, pack, pad
-from common.planning import plan
-from common.probe import Probe, block_sparse_problem
-from common.sampler import Decoder, Sampler
-from common.tokenizer import Tokenizer
+from common.kernels import logprobs
+from common.kernels.attention import PackedLayout
+from common.kernels.cpu import linear, pointwise
+from common.models import loader, lora, padded, precision
+from common.models.loader import LogitTransform, Source
+from common.models.packing import Batch, pack, pad
+from common.models.planning import plan
+from common.sampling.decoding import SharedDecoder
+from common.sampling.probe import Probe, block_sparse_problem
+from common.sampling.sampler import Decoder, Sampler
 
 # By default a pass has this much room beside the longest prompt, so that completions can share theirs.
 DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
@@ -62,11 +65,11 @@ class Policy(nn.Module):
         self.dtype = ranks.compute_dtype(settings.precision)
         self.budget = settings.micro_batch_tokens or settings.longest_prompt + DEFAULT_ROOM[ranks.platform()]
         lora.check(source, settings.lora_rank)
-        self.model = models.load(source, self.dtype if settings.load_in_4bit else None)
+        self.model = loader.load(source, self.dtype if settings.load_in_4bit else None)
         adapted = lora.attach(self.model, source, settings.lora_rank, settings.lora_alpha)
         self.save_adapter = adapted.save_pretrained if adapted else None
-        self.fingerprint = models.fingerprint(self.model, new_adapter=not source.adapter)
-        self._stack = [models.decoder_layers(self.model)]  # in a list, lest its weights get a second name
+        self.fingerprint = loader.fingerprint(self.model, new_adapter=not source.adapter)
+        self._stack = [loader.decoder_layers(self.model)]  # in a list, lest its weights get a second name
         self._choose_path(quiet=frozen)
         precision.extend_autocast(self.model, self.dtype)
         # Other passes round differently. In bfloat16, that would show in the ratio to an unchanged policy.
@@ -92,7 +95,7 @@ class Policy(nn.Module):
 
     def _choose_path(self, quiet: bool) -> None:
         settings, name = self.settings, self.source.name
-        with models.visiting_device(self.model, self.blocks()):
+        with loader.visiting_device(self.model, self.blocks()):
             probe = Probe(self.model, self.source, self.tokenizer, tolerance=0.1 if settings.load_in_4bit else 1e-3)
             reason = probe.try_fast_path(settings.longest) if settings.fast_path else "--no-fast-path was given"
             self.fast, self.block_sparse = reason is None, False

@@ -19,8 +19,11 @@ from common.errors import require
 T = TypeVar("T")
 # Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
 TIMEOUT = timedelta(hours=2)
-REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see rehearsal.py
+
+REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see run/rehearsal.py
 REHEARSAL_DEVICE = torch.device("cpu", 0)
+if REHEARSAL:  # Triton reads its switch when transformers imports it, which is after this module
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @cache

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from common import ranks
-from common.data import Order, PromptFormat, fingerprint, held_out_sources, load_prompts
-from common.environment import Environment
+from common.chat.environment import Environment
+from common.data.prompts import Order, PromptFormat, fingerprint, held_out_sources, load_prompts
 from common.episodes import Episode, Prompt
-from common.rewards import Rewards
+from common.rewards.scoring import Rewards
 
 
 class Task:

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from benchmark.runs import gradient, rollouts, train
-from common import decoding
+from common.sampling import decoding
 
 
 @pytest.fixture(autouse=True)

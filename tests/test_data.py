@@ -9,12 +9,12 @@ from PIL import Image
 
 from benchmark import tiny
 from benchmark.runs import metrics, read_jsonl, rollouts, train, write_jsonl
-from common.builtin_tasks import arithmetic, sentiment
-from common.data import Order, PromptFormat, load_prompts
+from common.chat.tokenizer import Tokenizer
+from common.data.builtin_tasks import arithmetic, sentiment
+from common.data.groups import load_groups
+from common.data.prompts import Order, PromptFormat, load_prompts
 from common.errors import UserError
-from common.groups import load_groups
-from common.models import Source
-from common.tokenizer import Tokenizer
+from common.models.loader import Source
 
 ASK = [{"role": "user", "content": "2+2?"}]
 OPENING = "<s>system:be good<end>\nuser:2+2?<end>\nassistant:"

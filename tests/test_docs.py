@@ -103,7 +103,11 @@ def test_a_wheel_runs_from_another_folder(small, tmp_path):
     built = execute([sys.executable, "-m", "pip", "install", *options, source])
     assert built.returncode == 0, built.stderr
     assert all((tmp_path / "site" / f"{script}.py").exists() for script in SCRIPTS)
-    assert {path.name for path in tmp_path.glob("site/common/*.*")} == {path.name for path in ROOT.glob("common/*.*")}
+    installed, own = (
+        {path.relative_to(root) for path in root.glob("common/**/*.*") if path.suffix != ".pyc"}
+        for root in (tmp_path / "site", ROOT)
+    )
+    assert installed == own
     flags = small("grpo", steps=1)
     del flags["output_dir"]
     result = execute(

@@ -8,7 +8,7 @@ import torch
 
 from benchmark import naive
 from benchmark.runs import metrics, tensors, train, weights
-from common.checkpoints import FORMAT_VERSION
+from common.run.checkpoints import FORMAT_VERSION
 
 # The flags that made each stored run, from inside its folder, with steps=2.
 FLAGS = {"model": "start", "dataset": "rows.jsonl", "reward": "overlong", "output_dir": "run", "save_rollouts": True}

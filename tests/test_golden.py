@@ -10,9 +10,9 @@ import gpo
 import grpo
 import ppo
 import rloo
-from common.builtin_rewards import overlong_penalty
 from common.episodes import Episode, Prompt
-from common.metrics import Meter
+from common.rewards.builtin_rewards import overlong_penalty
+from common.run.metrics import Meter
 
 
 def cases(script, section):

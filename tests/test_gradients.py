@@ -7,7 +7,7 @@ from support import ONLINE, SCRIPTS, assert_naive_gradient, function
 
 from benchmark import naive
 from benchmark.runs import metrics, rollouts, train, weights
-from common import models
+from common.models import loader
 
 FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
 PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
@@ -91,7 +91,7 @@ def test_gpo_log_probability(small):
 
 def test_sampling_without_a_cache(small, monkeypatch):
     cached = train("grpo", **small("grpo", "window"))
-    monkeypatch.setattr("common.probe.Probe.cache_works", lambda self: False)
+    monkeypatch.setattr("common.sampling.probe.Probe.cache_works", lambda self: False)
     assert rollouts(train("grpo", **small("grpo", "window"))) == rollouts(cached)
 
 
@@ -113,7 +113,7 @@ def test_ppo_top_layers_of_a_decoder(small):
 def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
     flags = small("grpo", name, lora_rank=2, load_in_4bit=True)
     train("grpo", **flags)
-    quantised, load = models.load(models.Source(flags["model"]), torch.float32), naive.load
+    quantised, load = loader.load(loader.Source(flags["model"]), torch.float32), naive.load
 
     def rounded(folder):
         model = load(folder)
@@ -127,6 +127,6 @@ def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
 
 
 def test_an_unknown_change_to_the_logits_falls_back(small, monkeypatch, capsys):
-    monkeypatch.setattr("common.models.LogitTransform.of", classmethod(lambda cls, model: cls(1.0, None)))
+    monkeypatch.setattr("common.models.loader.LogitTransform.of", classmethod(lambda cls, model: cls(1.0, None)))
     check("grpo", small("grpo", "granite"))
     assert "differed from its own forward pass" in capsys.readouterr().out

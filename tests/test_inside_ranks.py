@@ -8,10 +8,10 @@ from torch import nn
 
 import grpo
 from common import ranks
-from common.metrics import Meter
-from common.models import Source
+from common.chat.tokenizer import Tokenizer
+from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.tokenizer import Tokenizer
+from common.run.metrics import Meter
 
 
 def ddp_holds_one_copy_of_the_gradients(folder):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from common import linear, native
+from common.kernels.cpu import linear, native
 
 on_x86 = pytest.mark.skipif(not linear.ENABLED, reason="needs oneDNN on x86")
 

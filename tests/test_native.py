@@ -11,12 +11,14 @@ from test_gradients import FAST
 
 from benchmark import tiny
 from benchmark.runs import metrics, rollouts, train
-from common import attention, decoding, linear, native, panels, pointwise
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.models import Source
-from common.packing import merge
+from common.kernels import attention
+from common.kernels.cpu import linear, native, panels, pointwise
+from common.models.loader import Source
+from common.models.packing import merge
 from common.policy import Policy, Settings
-from common.tokenizer import Tokenizer
+from common.sampling import decoding
 
 pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
 

@@ -7,14 +7,14 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from transformers import Gemma2Config
 
-from common.attention import PackedLayout
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.models import Source
-from common.packing import merge, pack, pad
-from common.planning import plan
+from common.kernels.attention import PackedLayout
+from common.models.loader import Source
+from common.models.packing import merge, pack, pad
+from common.models.planning import plan
 from common.policy import Policy, Settings
-from common.probe import block_sparse_problem
-from common.tokenizer import Tokenizer
+from common.sampling.probe import block_sparse_problem
 
 
 def random_episodes(rng):

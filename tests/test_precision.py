@@ -5,10 +5,10 @@ import torch
 
 from benchmark import tiny
 from benchmark.gpu.watch import Operations
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.models import Source
+from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.tokenizer import Tokenizer
 
 EPISODES = [Episode(Prompt(range(9, 20)), ids=[20, 21], chosen=[True, True])]
 

@@ -6,7 +6,7 @@ import json
 import datasets
 import pytest
 
-from common import readers
+from common.data import readers
 from common.errors import UserError
 
 ROWS = [{"question": 'Café: 1, "two";\n{3}?', "answer": "1.5"}, {"question": "Next", "answer": "7"}]

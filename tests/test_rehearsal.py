@@ -7,13 +7,17 @@ from support import assert_naive_gradient, function
 from benchmark import tiny
 from benchmark.gpu import scripts, speed
 from benchmark.runs import rollouts, train
-from common import attention, graphs, linear, native, ranks, rehearsal
+from common import ranks
+from common.chat.tokenizer import Tokenizer
 from common.errors import UserError
-from common.models import Source
-from common.packing import merge
+from common.kernels import attention
+from common.kernels.cpu import linear, native
+from common.models.loader import Source
+from common.models.packing import merge
 from common.policy import Policy, Settings
-from common.rehearsal import DEVICE
-from common.tokenizer import Tokenizer
+from common.run import rehearsal
+from common.run.rehearsal import DEVICE
+from common.sampling import graphs
 
 pytest.importorskip("triton")
 
@@ -115,9 +119,9 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
     ("target", "replacement", "message"),
     [
         ("common.policy.block_sparse_problem", lambda *_: "no", "never called _sparse"),
-        ("common.probe.Probe.try_fast_path", lambda *_: "no", "fell back to the padded path"),
+        ("common.sampling.probe.Probe.try_fast_path", lambda *_: "no", "fell back to the padded path"),
         ("gpo.group_advantages", lambda rewards: rewards - rewards.mean(), "gradient_error is over"),
-        ("common.checkpoints.load", lambda *_: None, "resume_error is over"),
+        ("common.run.checkpoints.load", lambda *_: None, "resume_error is over"),
     ],
     ids=["attention", "path", "gradient", "resume"],
 )

@@ -9,13 +9,14 @@ import torch
 import transformers
 
 from benchmark import tiny
-from common import answers, builtin_rewards
+from common.chat.tokenizer import Tokenizer
+from common.data import answers
 from common.episodes import Episode, Prompt
 from common.errors import UserCodeError, UserError
-from common.models import Source
-from common.reward_model import RewardModel
-from common.rewards import Reward, Rewards
-from common.tokenizer import Tokenizer
+from common.models.loader import Source
+from common.rewards import builtin_rewards
+from common.rewards.reward_model import RewardModel
+from common.rewards.scoring import Reward, Rewards
 from examples.calculator import calculator
 
 

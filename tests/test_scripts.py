@@ -22,14 +22,14 @@ import ppo
 import rloo
 from benchmark import naive, tiny
 from benchmark.runs import gradient, metrics, read_jsonl, rollouts, tensors, train, weights, write_jsonl
-from common import cli
-from common.data import PromptFormat
+from common.chat.tokenizer import Tokenizer
+from common.data.groups import OfflineTask
+from common.data.prompts import PromptFormat
 from common.errors import UserError
-from common.groups import OfflineTask
 from common.policy import Settings
-from common.run import Run
+from common.run import cli
+from common.run.lifecycle import Run
 from common.task import Task
-from common.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize(
@@ -53,9 +53,9 @@ def test_updates_differ_only_in_the_loss():
 
 
 def test_scripts_stand_alone_and_common_holds_no_algorithm():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("common/*.py")]:
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py")]:
         assert not re.search(r"^\s*(from|import) (grpo|rloo|ppo|gpo)\b", path.read_text(), re.M), path
-    for path in ROOT.glob("common/*.py"):
+    for path in ROOT.glob("common/**/*.py"):
         assert not re.search(r"\.backward\(|optimizer\.step|fully_shard|DistributedDataParallel", path.read_text()), (
             path
         )

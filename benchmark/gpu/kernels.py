@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from benchmark.gpu.stage import EXPECT_TRITON
 from benchmark.gpu.watch import relative_error
-from common import graphs, logprobs, ranks
-from common.attention import PackedLayout
+from common import ranks
 from common.errors import require
-from common.packing import merge
+from common.kernels import logprobs
+from common.kernels.attention import PackedLayout
+from common.models.packing import merge
+from common.sampling import graphs
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 
@@ -40,7 +42,7 @@ def _compare(
 def log_probs(precision: str, cap: float | None, _: Path, figures: dict[str, Any]) -> None:
     if not EXPECT_TRITON:
         raise SkipTest("Triton is not installed")
-    from common import kernels
+    from common.kernels.triton import logprobs as kernels
 
     torch.manual_seed(0)
     tokens, vocabulary = (5, 5003) if ranks.REHEARSAL else (1500, 50_257)  # on a GPU, two tiles

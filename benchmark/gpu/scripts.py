@@ -20,15 +20,16 @@ from benchmark.gpu.stage import EXPECT_TRITON, as_a_rank
 from benchmark.gpu.watch import Operations, relative_error
 from benchmark.measure import free_port
 from benchmark.runs import Row, gradient, metrics, train, weights, write_jsonl
-from common import logprobs, ranks
-from common.attention import PackedLayout
+from common import ranks
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
-from common.models import Source
+from common.kernels import logprobs
+from common.kernels.attention import PackedLayout
+from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.reward_model import RewardModel
-from common.run import Run
-from common.tokenizer import Tokenizer
+from common.rewards.reward_model import RewardModel
+from common.run.lifecycle import Run
 
 # Heads that FlexAttention takes, and weights of a size at which bfloat16 rounds as it does in real models.
 SHAPE: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.05}
@@ -65,7 +66,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
     fast = flags.get("fast_path", True)
     promised: list[tuple[Any, str]] = [(PackedLayout, "_sparse")] if fast else []
     if fast and EXPECT_TRITON:
-        from common import kernels
+        from common.kernels.triton import logprobs as kernels
 
         promised += [(kernels, "tile_stats"), (kernels, "tile_gradient")]
     if flags.get("compile"):

@@ -18,12 +18,13 @@ from benchmark import measure, random_model, workloads
 from benchmark.gpu.watch import Operations
 from benchmark.runs import Row, read_jsonl, train, write_jsonl
 from benchmark.speed import matmul_limit
-from common import ranks, rehearsal
+from common import ranks
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
-from common.models import Source
+from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.tokenizer import Tokenizer
+from common.run import rehearsal
 
 SHAPES = ("qwen2.5-0.5b", "qwen3-1.7b")
 TIMED = not ranks.REHEARSAL
@@ -132,7 +133,11 @@ def step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
 
     flags = _step_flags(shape, folder) | {"reward": f"{workloads.__file__}:varied", "precision": "bfloat16"}
     # Writing the checkpoint and the export would take longer than the steps.
-    with patch("common.checkpoints.save"), patch("common.run.export"), patch.object(Policy, "micro_batches", counted):
+    with (
+        patch("common.run.checkpoints.save"),
+        patch("common.run.lifecycle.export"),
+        patch.object(Policy, "micro_batches", counted),
+    ):
         last = read_jsonl(train("grpo", **flags, output_dir=str(folder / "run")) / "metrics.jsonl")[-1]
     require(last["grad_norm"], "the step trained on nothing")
     figures |= _step_figures(last)

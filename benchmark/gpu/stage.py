@@ -20,8 +20,9 @@ from unittest import SkipTest
 import torch
 import transformers
 
-from common import files, ranks, rehearsal
+from common import ranks
 from common.errors import brief
+from common.run import files, rehearsal
 
 # On a GPU its absence is a failure, but a CPU build of torch comes without it.
 EXPECT_TRITON = not ranks.REHEARSAL or find_spec("triton") is not None

@@ -1,0 +1,211 @@
+"""Between text and token ids: chat templates, stop tokens, and the tokens that join one turn to the next."""
+
+import contextlib
+import hashlib
+import io
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PROCESSOR_MAPPING, AutoProcessor, AutoTokenizer, GenerationConfig
+
+from common.episodes import Episode, Message, Prompt
+from common.errors import UserError, brief, import_extra, require
+from common.models.loader import Source, loading
+
+# Stands for a reply while the template is asked what follows one.
+_REPLY = "PLAINRL0REPLY0MARK"
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def _load(source: Source, kind: Any, **options: Any) -> Any:
+    options["trust_remote_code"] = source.trust_remote_code
+    if source.adapter:  # its folder may have a tokenizer of its own
+        with contextlib.suppress(OSError, ValueError):
+            return kind.from_pretrained(source.name, **options)
+    with loading(f"the tokenizer or processor of {source.name}"):
+        return kind.from_pretrained(source.base, **options)
+
+
+def _processor_class(source: Source) -> Any:
+    """The model's processor, less its part for videos if torchvision, which that part needs, is missing."""
+    if find_spec("torchvision") or type(source.config) not in PROCESSOR_MAPPING:
+        return AutoProcessor
+    whole = PROCESSOR_MAPPING[type(source.config)]
+    parts = [name for name in whole.get_attributes() if name != "video_processor"]
+    return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
+
+
+def _stop_clock(template: str, now: datetime) -> str:
+    """Replace the template's calls for the current time with their results at `now`."""
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(now.strftime(call[2])), template)
+
+
+def _fingerprint(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        source: Source,
+        *,
+        chat_template: bool = True,
+        stop: Sequence[str] = (),
+        processor_options: str = "",
+        now: datetime | None = None,
+    ) -> None:
+        """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
+        self.source, self.stop = source, stop
+        self.processor = None
+        self.placeholder_ids: list[int] = []  # never sampled: with no image behind one, the model would fail
+        require(source.kind == "image-text" or not processor_options, "--processor-options needs an image-text model.")
+        if source.kind == "image-text":
+            import_extra("PIL", "pillow", "An image-text model")
+            with loading("--processor-options as a JSON object"):
+                options = dict(json.loads(processor_options or "{}"))
+            self.processor = _load(source, _processor_class(source), **options)
+            ids = [getattr(source.config, name, None) for name in ("image_token_id", "video_token_id")]
+            self.placeholder_ids = [i for i in ids if i is not None]
+        self.inner = self.processor.tokenizer if self.processor else _load(source, AutoTokenizer)
+        require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
+        own = self.processor and self.processor.chat_template
+        self.templated = chat_template and bool(own or self.inner.chat_template)
+        if self.templated:
+            self._template = _stop_clock(own or self.inner.get_chat_template(), now or datetime.now())
+        ends = [self.inner.eos_token_id, getattr(source.text_config, "eos_token_id", None)]
+        with contextlib.suppress(OSError, ValueError):
+            ends.append(GenerationConfig.from_pretrained(source.base).eos_token_id)
+        self.stop_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
+        with contextlib.suppress(UserError):
+            # Base models often have a chat template whose end of turn is in none of those lists.
+            written = self._after_reply([])
+            special = {i for i, token in self.inner.added_tokens_decoder.items() if token.special}
+            if not set(written) & set(self.stop_ids):
+                self.stop_ids += [i for i in written if i in special][:1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _fingerprint(self.inner)
+
+    def sibling(self, name: str | None) -> Source | None:
+        """Another model that is to read this tokenizer's ids, if one is named."""
+        if name is None:
+            return None
+        other = Source(name, self.source.trust_remote_code)
+        same = other.kind == self.source.kind and _fingerprint(_load(other, AutoTokenizer)) == self.fingerprint
+        require(same, f"{name} must be the same kind of model as {self.source.name}, with the same tokenizer.")
+        return other
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def render(self, messages: list[Message], open_reply: bool = True) -> str:
+        """The text from which the model goes on. It continues a last message that is the assistant's."""
+        if not self.templated:
+            return "\n".join(text_of(message) for message in messages)
+        parts: list[Any]
+        if self.processor:
+            parts = [
+                m["content"] if isinstance(m["content"], list) else [{"type": "text", "text": text_of(m)}]
+                for m in messages
+            ]
+        else:
+            parts = [text_of(message) for message in messages]
+        messages = [message | {"content": content} for message, content in zip(messages, parts, strict=True)]
+        prefilled = messages[-1]["role"] == "assistant"
+        options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
+        try:
+            return self.inner.apply_chat_template(messages, chat_template=self._template, tokenize=False, **options)
+        except (TemplateError, ValueError, TypeError) as error:
+            raise UserError(f"the model's chat template refused the messages: {brief(error)}") from None
+
+    def encode_prompts(self, texts: list[str]) -> list[list[int]]:
+        """A template writes its own special tokens. Without one the tokenizer adds them, but no end and one BOS."""
+        encoder = self.source.kind == "encoder-decoder"
+        rows = self.inner(texts, add_special_tokens=not self.templated, return_attention_mask=False, verbose=False)[
+            "input_ids"
+        ]
+        for ids, text in zip(rows, texts, strict=True) if not self.templated else ():
+            if ids[:2] == [self.inner.bos_token_id] * 2:
+                del ids[0]
+            if not encoder and ids[-1:] == [self.inner.eos_token_id] and not text.endswith(self.inner.eos_token):
+                del ids[-1]
+        return rows
+
+    def _open(self, images: Sequence[str | bytes]) -> list[Any]:
+        from PIL import Image, ImageOps
+
+        try:
+            opened = [Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) for image in images]
+            return [ImageOps.exif_transpose(image).convert("RGB") for image in opened]
+        except (OSError, Image.DecompressionBombError) as error:
+            raise UserError(f"cannot read an image: {brief(error)}") from None
+
+    def encode_with_images(self, text: str, images: Sequence[str | bytes]) -> list[int]:
+        """The prompt's ids, with as many placeholders as the model needs for each image."""
+        assert self.processor is not None
+        require(self.templated, "images need a chat template, which says where they go")
+        return list(self.processor(text=[text], images=[self._open(images)], add_special_tokens=False)["input_ids"][0])
+
+    def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+        """The image arguments of a forward pass over these prompts, of which any may have no image."""
+        assert self.processor is not None
+        images = [self._open(prompt.images) for prompt in prompts if prompt.images]
+        inputs = self.processor.image_processor(images, return_tensors="pt") if images else {}
+        return {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_"))}
+
+    def stops(self, episode: Episode) -> bool:
+        """Whether the token just sampled ends the turn."""
+        if episode.ids[-1] in self.stop_ids:
+            return True
+        for stop in self.stop:
+            reach = len(stop.encode()) + 1  # a token is at least one byte
+            if stop in self.decode(episode.ids[max(episode.turn_start, len(episode.ids) - reach) :], special=True):
+                return True
+        return False
+
+    def close_turn(self, episode: Episode) -> None:
+        """Record the text of the turn just sampled, up to the end of any stop string."""
+        ids = episode.ids[episode.turn_start :]
+        text = self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
+        end = min((text.index(stop) + len(stop) for stop in self.stop if stop in text), default=len(text))
+        episode.turns.append({"role": "assistant", "content": text[:end]})
+
+    def _after_reply(self, messages: list[Message]) -> list[int]:
+        """The ids that the template writes after a reply: its end, these messages, and the next reply's start."""
+        talk = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}, *messages]
+        return self.encode(self.render(talk, open_reply=bool(messages)).partition(_REPLY)[2])
+
+    def between_turns(self, episode: Episode, messages: list[Message]) -> list[int]:
+        """The ids that lead from the episode's last reply, through `messages`, to the next reply."""
+        ids = self._after_reply(messages)
+        # The reply has its own stop token, and sampled ids stay as they are.
+        return ids[1:] if episode.ids[-1] in self.stop_ids and ids and ids[0] in self.stop_ids else ids
+
+    @cached_property
+    def _end_of_reply(self) -> list[int]:
+        written = [i for i in self._after_reply([]) if i in self.stop_ids]
+        return (written or self.stop_ids)[:1]
+
+    def encode_reply(self, message: Message, finished: bool) -> list[int]:
+        """A stored reply as the policy would have sampled it: with an end token, unless it was cut."""
+        if not (message.get("tool_calls") and self.templated):
+            return self.encode(text_of(message)) + self._end_of_reply * finished
+        asked = [{"role": "user", "content": "."}]
+        ids = self.encode(self.render([*asked, message], open_reply=False).removeprefix(self.render(asked)))
+        end = next((i for i, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        return ids[:end] + self._end_of_reply * finished

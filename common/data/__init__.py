@@ -1,0 +1,1 @@
+"""Files to prompts and scored groups."""

@@ -1,0 +1,164 @@
+"""Find a row's prompt, gold answer and images among its columns."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from common.chat.tokenizer import text_of
+from common.data.answers import gold_answer
+from common.data.readers import Row, normal
+from common.episodes import Message
+from common.errors import UserError, brief, require
+
+PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text")
+ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
+_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
+_MISSING = object()
+_normal = lru_cache(maxsize=4096)(normal)
+
+
+def _child(value: Any, name: str) -> Any:
+    if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+        return value[int(name)]
+    if not isinstance(value, dict):
+        return _MISSING
+    if name in value:
+        return value[name]
+    return next((cell for key, cell in value.items() if _normal(key) == _normal(name)), _MISSING)
+
+
+def cell(row: Row, path: str, default: Any = _MISSING) -> Any:
+    """The value at a column or dotted path, whatever the letter case and spacing of the names."""
+    value = _child(row, path)
+    if value is _MISSING:
+        value = row
+        for name in path.split("."):
+            value = _child(value, name)
+    if value is _MISSING and default is _MISSING:
+        raise UserError(f"there is no column {path!r}. The columns are {brief(list(row))}")
+    return default if value is _MISSING else value
+
+
+def first_present(row: Row, paths: Sequence[str]) -> str | None:
+    absent = object()
+    return next((path for path in paths if cell(row, path, absent) is not absent), None)
+
+
+def from_json(value: Any) -> Any:
+    """The list that a table's cell holds as JSON, or else the value as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def as_content(value: Any) -> str | list[Message]:
+    """A cell as text or as a checked list of messages."""
+    if isinstance(value, str) and '"role"' in value:
+        value = from_json(value)
+    if value is None or isinstance(value, str | int | float):
+        return "" if value is None else str(value)
+    shape = "expected text, or a list of messages that each have a role and a content"
+    require(isinstance(value, list), f"{shape}, not {brief(value, 80)}")
+    messages = []
+    for message in value:
+        content = message.get("content") if isinstance(message, dict) else None
+        parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+        valid = isinstance(content, str) or parts or (isinstance(message, dict) and message.get("tool_calls"))
+        if not valid or not isinstance(message.get("role"), str):
+            raise UserError(f"{shape}, not {brief(message, 80)}")
+        # Arrow gives every message all the keys that any has, and templates test for keys.
+        if parts:
+            content = [{key: v for key, v in part.items() if v is not None} for part in message["content"]]
+        messages.append({key: v for key, v in message.items() if v is not None} | {"content": content or ""})
+    return messages
+
+
+def as_messages(content: str | list[Message], role: str = "user") -> list[Message]:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def template_fields(template: str | None) -> list[str]:
+    return [name for name in _FIELD.findall(template or "") if name]
+
+
+def fill(template: str, row: Row) -> str | list[Message]:
+    """Put cells in the places of `{column}`, in one pass, so that braces in a cell stay text."""
+    if (match := _FIELD.fullmatch(template)) and match[1]:
+        return as_content(cell(row, match[1]))
+
+    def replace(field: re.Match[str]) -> str:
+        if not field[1]:
+            return field[0][0]
+        value = cell(row, field[1])
+        talk = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        require(
+            not talk,
+            f"the column {field[1]!r} holds messages, so --prompt can only be {field[0]!r}. Use --system-prompt",
+        )
+        return "" if value is None else str(value)
+
+    return _FIELD.sub(replace, template)
+
+
+class Columns:
+    """The columns of one source, chosen from its first row unless flags name them."""
+
+    def __init__(self, row: Row, template: str | None, answer: str | None) -> None:
+        self.template = template
+        self.prompt = first_present(row, PROMPT_COLUMNS)
+        self.answer = answer or first_present(row, ANSWER_COLUMNS)
+        if not (template or self.prompt):
+            raise UserError(
+                f'no usual prompt column is among {brief(list(row))}. Pass a template: --prompt "Solve: {{column}}"'
+            )
+
+    def __str__(self) -> str:
+        gold = self.answer or ("the last assistant message" if self.prompt == "messages" else "no column")
+        return f"prompt from {self.template or self.prompt!r}, gold answer from {gold}"
+
+    def read(self, row: Row) -> tuple[str | list[Message], str]:
+        """The prompt and the gold answer, which is empty if there is none."""
+        content = fill(self.template, row) if self.template else as_content(cell(row, str(self.prompt)))
+        gold = cell(row, self.answer) if self.answer else None
+        # In a `prompt` column, a last assistant message is a start for the reply. Elsewhere it is the answer.
+        prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
+        if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
+            content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
+        return content, gold_answer(gold)
+
+
+def _image(value: Any, folder: Path) -> str | bytes:
+    if isinstance(value, dict):
+        value = next((value[key] for key in ("bytes", "path", "image", "url") if value.get(key)), None)
+        return _image(value, folder)
+    require(
+        isinstance(value, str | bytes), f"an image must be a path or the datasets image type, not {brief(value, 80)}"
+    )
+    return value if isinstance(value, bytes) else str(folder / value)
+
+
+def with_images(row: Row, messages: list[Message], folder: Path) -> tuple[list[Message], list[str | bytes]]:
+    """The row's images, and messages with one place for each. Paths count from `folder`."""
+    listed = from_json(cell(row, "images", None) or cell(row, "image", None)) or []
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    places = [part for part in parts if part.get("type") != "text"]
+    kinds = {str(part.get("type")) for part in places} - {"image"}
+    require(not kinds, f"messages can hold text and images, but not {', '.join(sorted(kinds))}")
+    images = [_image(value, folder) for value in (listed if isinstance(listed, list) else [listed]) or places]
+    if places:
+        require(len(places) == len(images), f"the messages have {len(places)} places for {len(images)} images")
+    elif images:
+        first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+        text = {"type": "text", "text": text_of(messages[first]).replace("<image>", "")}
+        messages = [
+            *messages[:first],
+            messages[first] | {"content": [{"type": "image"}] * len(images) + [text]},
+            *messages[first + 1 :],
+        ]
+    return messages, images

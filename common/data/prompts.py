@@ -1,0 +1,196 @@
+"""Load prompts: read, render, tokenize, drop what cannot be used, and say what was done."""
+
+import hashlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from common.chat.tokenizer import Tokenizer, text_of
+from common.console import code_block, say
+from common.data.answers import is_doubtful
+from common.data.builtin_tasks import TASKS
+from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, as_messages, template_fields, with_images
+from common.data.readers import Row, Rows, normal, read_rows
+from common.episodes import Message, Prompt
+from common.errors import UserError, brief, require
+
+# No token is this long, so longer prompts can be dropped without the wait for their ids.
+MAX_CHARS_PER_TOKEN = 256
+CHUNK_ROWS = 512
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin the message of any error about a row with the row's place."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}.") from None
+
+
+class Tally:
+    """How many rows of a source were dropped, why, and where first."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+
+    def drop(self, where: str, reason: str) -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, where)
+
+    def report(self, kept: int, unit: str, columns: object) -> None:
+        lines = "".join(
+            f"\n  dropped {n:,}: {reason} (first at {self.first[reason]})" for reason, n in self.counts.items()
+        )
+        require(kept, f"{self.source} has no usable rows.{lines}")
+        say(f"{self.source}: kept {kept:,} {unit}, dropped {self.counts.total():,}; {columns}.{lines}")
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """How rows become prompts. The scripts' flags of the same names describe the fields."""
+
+    tokenizer: Tokenizer
+    _: KW_ONLY
+    prompt: str | None = None
+    system_prompt: str | None = None
+    answer_column: str | None = None
+    max_prompt_tokens: int = 1024
+
+    def rows(self, source: str, held_out: bool, more_columns: Sequence[str] = ()) -> tuple[str, Row, Rows]:
+        """The first row's place, the first row, and all rows."""
+        named = [*template_fields(self.prompt), self.answer_column or "answer", *more_columns]
+        known = {normal(name) for name in (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *named)}
+        rows = TASKS[source].numbered(held_out) if source in TASKS else read_rows(source, known, held_out)
+        first = next(rows, None)
+        if first is None:
+            raise UserError(f"{source} has no rows.")
+        return *first, chain([first], rows)
+
+    def _render(self, source: str, row: Row, content: str | list[Message]) -> tuple[str, list[str | bytes]]:
+        messages, images = with_images(row, as_messages(content), Path(source).expanduser().parent)
+        name = self.tokenizer.source.name
+        require(self.tokenizer.processor or not images, f"the row has an image, but {name} reads only text")
+        if not images and not any(text_of(message).strip() for message in messages):
+            return "", []
+        if self.system_prompt is not None:
+            messages = [
+                {"role": "system", "content": self.system_prompt},
+                *(m for m in messages if m["role"] != "system"),
+            ]
+        text = self.tokenizer.render(messages)
+        try:
+            text.encode()
+        except UnicodeError:
+            raise UserError("the prompt holds half of a surrogate pair, which is not a character") from None
+        return text, images
+
+    def encode(
+        self, source: str, rows: Iterator[tuple[str, Prompt]], tally: Tally, reply_tokens: int
+    ) -> Iterator[tuple[str, Prompt]]:
+        """Fill in the prompts' ids and images. Prompts that are empty or too long are dropped, never cut."""
+        model = self.tokenizer.source
+        room = model.context - (0 if model.kind == "encoder-decoder" else reply_tokens)
+        limit, reason = min(
+            (self.max_prompt_tokens, f"over --max-prompt-tokens {self.max_prompt_tokens}"),
+            (
+                room,
+                f"no room for {reply_tokens} new tokens (--max-new-tokens) in the model's context of {model.context}",
+            ),
+        )
+        while chunk := list(islice(rows, CHUNK_ROWS)):
+            texts = []
+            for where, prompt in chunk:
+                with located(where):
+                    text, images = self._render(source, prompt.columns, prompt.content)
+                    if images:
+                        prompt.images, prompt.ids = images, self.tokenizer.encode_with_images(text, images)
+                texts.append(text)
+            short = [text if len(text) <= limit * MAX_CHARS_PER_TOKEN else "" for text in texts]
+            for (where, prompt), text, tried, ids in zip(
+                chunk, texts, short, self.tokenizer.encode_prompts(short), strict=True
+            ):
+                prompt.ids = array("i", prompt.ids or ids)
+                if len(prompt.ids) > limit or text != tried:
+                    tally.drop(where, reason)
+                elif not text or not prompt.ids:
+                    tally.drop(where, "empty prompt")
+                else:
+                    yield where, prompt
+
+    def show(self, prompt: Prompt) -> None:
+        text = self.tokenizer.decode([i for i in prompt.ids if i not in self.tokenizer.placeholder_ids], special=True)
+        text = text if len(text) <= 2000 else f"{text[:1000]}\n[...]\n{text[-1000:]}"
+        gold = f"\nIts gold answer: {brief(prompt.gold)}" if prompt.gold else ""
+        say(f"The first prompt, as the model sees it:\n{code_block(text)}{gold}")
+
+
+def load_prompts(
+    source: str, form: PromptFormat, reply_tokens: int, needs_gold: bool, held_out: bool = False
+) -> list[Prompt]:
+    where, first, rows = form.rows(source, held_out)
+    with located(where):
+        columns = Columns(first, form.prompt, form.answer_column)
+        mend = "Name it with --answer-column, or choose another --reward"
+        found = columns.answer or columns.read(first)[1]
+        require(
+            found or not needs_gold,
+            f"the reward needs a gold answer, and no usual column is among {brief(list(first))}. {mend}",
+        )
+    tally = Tally(source + " (held out)" * held_out)
+
+    def read() -> Iterator[tuple[str, Prompt]]:
+        for where, row in rows:
+            with located(where):
+                content, gold = columns.read(row)
+            if needs_gold and not gold:
+                tally.drop(where, "empty gold answer")
+            else:
+                yield where, Prompt((), content, row, gold)
+
+    prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
+    tally.report(len(prompts), "rows", columns)
+    if needs_gold and (doubtful := [prompt.gold for prompt in prompts if is_doubtful(prompt.gold)]):
+        cause = f"{len(doubtful):,} gold answers, such as {brief(doubtful[0], 60)}, will match only as exact text"
+        say(f"Warning: {cause}. Write numbers as 1234.5, and mark a solution's result with #### or \\boxed{{}}.")
+    return prompts
+
+
+def held_out_sources(dataset: Sequence[str], eval_dataset: Sequence[str]) -> Sequence[str]:
+    """A built-in task brings its own held-out rows. Nothing is ever held out of a user's data."""
+    return eval_dataset or [source for source in dataset if source in TASKS]
+
+
+def fingerprint(items: Sequence[object], describe: Callable[..., object]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(ascii(describe(item)).encode())
+    return digest.hexdigest()[:16]
+
+
+@lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+@dataclass
+class Order:
+    """An endless walk over `size` items, shuffled anew for each epoch. Checkpoints hold its fields."""
+
+    size: int
+    seed: int
+    position: int = 0
+
+    def take(self, count: int) -> list[int]:
+        places = range(self.position, self.position + count)
+        self.position += count
+        return [int(_permutation(self.size, self.seed, place // self.size)[place % self.size]) for place in places]

@@ -1,0 +1,168 @@
+"""Attention over a packed row, inside stock transformers models.
+
+A packed row is a prefix tree in depth-first order: a prefix that several sequences share is there once, and
+each token is followed by all that continues it, up to `ends[token]`. So token q attends to token k exactly
+when `k <= q < ends[k]`.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedModel
+
+from common import ranks
+from common.kernels.cpu import native
+
+# Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
+QUERY_BLOCK = {"cpu": 64, "cuda": 1024}
+SPARSE_BLOCK = 128  # FlexAttention's
+
+
+class Layout(Protocol):
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        """From [rows, heads, tokens, D] to [rows, tokens, heads, D]. Keys and values may have fewer heads."""
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or options.get("s_aux") is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
+    return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, softcap), None
+
+
+def install(model: PreTrainedModel) -> None:
+    """Make the model hand its attention to the `layout=` argument of its forward pass."""
+    AttentionInterface.register("plainrl", _attention)
+    model.set_attn_implementation("plainrl")
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(scores / cap) if cap else scores
+
+
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+class _Native(torch.autograd.Function):
+    """attention.c, on float32 tensors [tokens, heads, D]."""
+
+    @staticmethod
+    def serves(k: Tensor, v: Tensor, cap: float | None) -> bool:
+        return v.is_cpu and v.dtype == torch.float32 and k.shape == v.shape and not cap and bool(native.library())
+
+    @staticmethod
+    def run(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float, grad: Tensor | None) -> tuple[Tensor, Tensor]:
+        (tokens, heads, size), threads = k.shape, torch.get_num_threads()
+        assert len(ends) == len(q) == tokens and q.shape[2] == size and ends.dtype == torch.long
+        shares = min(threads // math.gcd(threads, heads), 8)  # of each head, to keep all threads busy
+        out, grad_kv = torch.zeros_like(q), k.new_zeros(2, 0 if grad is None else shares, *k.shape)
+        sizes = tokens, heads, q.shape[1] // heads, size, shares
+        native.call("attend_packed", q, k, v, ends, grad, out, *grad_kv, *sizes, scale)
+        return out, grad_kv
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float) -> Tensor:
+        q, k, v, ends = (x.contiguous() for x in (q, k, v, ends))
+        ctx.save_for_backward(q, k, v, ends)
+        ctx.scale = scale
+        return _Native.run(q, k, v, ends, scale, None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, ends = ctx.saved_tensors
+        grad_q, grad_kv = _Native.run(q, k, v, ends, ctx.scale, grad.contiguous())
+        return grad_q, *grad_kv.sum(1), None, None
+
+
+class PackedLayout:
+    def __init__(self, ends: Tensor, device: torch.device, block_sparse: bool = False) -> None:
+        self.ends = ends  # on the CPU, so that planning the blocks does not wait for the device
+        self.device = device
+        self.block_sparse = block_sparse
+
+    @torch.compiler.disable
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave these two in float32
+        # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
+        if self.block_sparse and len(self.ends) > SPARSE_BLOCK:
+            return self._sparse(q, k, v, scale, cap)
+        if _Native.serves(k, v, cap):
+            return _Native.apply(*(x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.ends, scale)[None]
+        if not torch.is_grad_enabled():
+            return self._blockwise(q, k, v, scale, cap)
+        # Every block has its own copy of the keys it sees. Keeping those would take memory beyond the budget.
+        return checkpoint(self._blockwise, q, k, v, scale, cap, use_reentrant=False, preserve_rng_state=False)
+
+    @cached_property
+    def _blocks(self) -> tuple[Tensor, list[Tensor]]:
+        """For each block of queries, the keys that any of them sees, and a mask over just those."""
+        tokens = torch.arange(len(self.ends))
+        keys, masks = [], []
+        for queries in tokens.split(QUERY_BLOCK[ranks.platform(self.device)]):
+            seen = tokens[(tokens <= queries[-1]) & (self.ends > queries[0])]
+            keys.append(seen)
+            masks.append(((seen <= queries[:, None]) & (queries[:, None] < self.ends[seen])).to(self.device))
+        return torch.cat(keys).to(self.device), masks
+
+    def _blockwise(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        seen, masks = self._blocks
+        sizes = [mask.shape[1] for mask in masks]
+        if cap or ranks.platform(self.device) == "cuda":  # where no fused kernel takes both a mask and fewer key heads
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        keys, values = (x.index_select(2, seen).split(sizes, dim=2) for x in (k, v))
+        outputs = []
+        for query, key, value, mask in zip(q.split(len(masks[0]), dim=2), keys, values, masks, strict=True):
+            if cap:  # the fused kernel cannot cap its scores
+                scores = soft_cap((query @ key.mT).float() * scale, cap).masked_fill(~mask, -torch.inf)
+                output = scores.softmax(-1).to(value.dtype) @ value
+            else:
+                output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    @cached_property
+    def _block_mask(self) -> BlockMask:
+        """Which blocks of the row to compute, and which of those need no mask. No [T, T] table is made."""
+        length = len(self.ends)
+        ends = F.pad(self.ends, (0, -length % SPARSE_BLOCK)).to(self.device)  # the kernel asks about whole blocks
+        earliest, latest = ends.view(-1, SPARSE_BLOCK).aminmax(dim=1)
+        keys = torch.arange(0, len(ends), SPARSE_BLOCK, device=self.device)
+        queries = keys[:, None]
+        full = (keys < queries) & (queries + SPARSE_BLOCK <= earliest)
+        mixed = (keys <= queries) & (queries < latest) & ~full
+        tables: list[Any] = []
+        for blocks in (mixed, full):
+            blocks = blocks[None, None].int()
+            tables += [blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()]
+        options: dict[str, Any] = {"BLOCK_SIZE": SPARSE_BLOCK, "seq_lengths": (length, length)}
+        options["mask_mod"] = lambda b, h, q, k: (k <= q) & (q < ends[k])
+        return BlockMask.from_kv_blocks(*tables, **options)
+
+    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+        """One fused kernel that skips the blocks in which no query sees a key."""
+        kernel: Any = _compiled_flex() if ranks.platform(self.device) == "cuda" else flex_attention
+        capped = (lambda score, b, h, q, k: soft_cap(score, cap)) if cap else None
+        # Prefill, scoring and training each need variants. Past the limit, the kernel would silently turn dense.
+        # The cap must be a constant: the compiler cannot hand the kernel a float that may vary.
+        with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True):
+            output = kernel(q, k, v, score_mod=capped, block_mask=self._block_mask, scale=scale, enable_gqa=True)
+        return output.transpose(1, 2)

@@ -1,0 +1,1 @@
+"""Kernels for x86 CPUs in float32, which gcc builds at start-up."""

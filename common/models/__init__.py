@@ -1,0 +1,1 @@
+"""Load a model, change it in the few ways that patches.py lists, and run it over episodes."""

@@ -1,0 +1,182 @@
+"""Load a model with float32 weights and no dropout, and find its parts."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
+
+from common import ranks
+from common.errors import UserError, brief, import_extra, require
+from common.kernels.attention import soft_cap
+
+Kind = Literal["causal", "encoder-decoder", "image-text"]
+LOADERS = {
+    "causal": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "image-text": "AutoModelForImageTextToText",
+}
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn the many ways in which a download or a folder can be wrong into one message."""
+    try:
+        yield
+    except (UserError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{what} comes with code of its own. If you trust it, pass --trust-remote-code.") from None
+        raise UserError(f"Cannot load {what}: {brief(error, 400)} Check the folder or the hub id.") from None
+
+
+class Source:
+    """A hub id or folder, and all that can be known of it before its weights are loaded."""
+
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        self.name, self.trust_remote_code = name, trust_remote_code
+        require(Path(name).is_dir() or not name.startswith((".", "/")), f"The model folder {name} does not exist.")
+        with loading(f"the model {name}"):
+            found = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
+            self.adapter = json.loads(Path(found).read_text()) if found else None
+            self.base = self.adapter["base_model_name_or_path"] if self.adapter else name
+            self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=trust_remote_code)
+        self.kind: Kind = "causal"
+        if self.config.is_encoder_decoder:
+            self.kind = "encoder-decoder"
+        elif self.config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            self.kind = "image-text"
+        self.text_config = self.config if self.kind == "encoder-decoder" else self.config.get_text_config()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model has positions for."""
+        names = ("max_position_embeddings", "max_seq_len")
+        limits = [getattr(self.text_config, name, None) for name in names]
+        return next((limit for limit in limits if limit and limit > 0), 2**31)
+
+
+def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask: Tensor, **options: Any) -> Any:
+    """A group's rows all hold the same image, and SmolVLM's tower costs more than its language model."""
+    distinct: list[int] = []
+    places = []
+    for i in range(len(pixel_values)):
+        same = (j for j in distinct if all(torch.equal(x[i], x[j]) for x in (patch_attention_mask, pixel_values)))
+        if (first := next(same, i)) == i:
+            distinct.append(i)
+        places.append(distinct.index(first))
+    output = type(tower).forward(tower, pixel_values[distinct], patch_attention_mask[distinct], **options)
+    output.last_hidden_state = output.last_hidden_state[places]
+    return output
+
+
+def avoid_cudnn_attention() -> None:
+    """From Hopper on, torch prefers cuDNN, which plans anew for each shape. Nearly every pass here has a new one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
+    """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
+    avoid_cudnn_attention()
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
+    if getattr(source.text_config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA has no cap
+    if four_bit:
+        import_extra("bitsandbytes", "bitsandbytes", "--load-in-4bit")
+        options["device_map"] = {"": ranks.device()}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=four_bit
+        )
+    # An export records this name as its adapter's base, where a relative path would soon be wrong.
+    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
+    with loading(f"the model {source.name}"):
+        model = getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = (
+                False  # or bitsandbytes repacks the weights into a form with no gradient
+            )
+    if source.kind == "image-text":
+        # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
+        model.requires_grad_(False)
+        for weight in (*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()):
+            weight.requires_grad_(weight.is_floating_point())
+        if source.config.model_type == "idefics3":
+            tower = model.base_model.vision_model
+            tower.forward = partial(_once_per_image, tower)
+    return model.eval()
+
+
+def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    """The stack of layers that writes the completion."""
+    decoder = model.get_decoder()
+    stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    stacks = stacks or [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+
+
+@contextmanager
+def _lent(tensors: Iterable[Tensor]) -> Iterator[None]:
+    homes = [(tensor, tensor.data) for tensor in tensors]
+    try:
+        for tensor, data in homes:
+            tensor.data = data.to(ranks.device())
+        yield
+    finally:
+        for tensor, data in homes:
+            tensor.data = data
+
+
+@contextmanager
+def visiting_device(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Compute on this rank's device, without a gradient, and leave the model where it is.
+
+    A block is there only while it runs, since a model that is yet to be sharded may not fit.
+    """
+    in_blocks = {weight for block in blocks for weight in block.parameters()}
+    the_rest = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in in_blocks]
+    with _lent(the_rest), ExitStack() as hooks, ExitStack() as running:
+        for block in blocks:
+            arrive = block.register_forward_pre_hook(lambda block, _: running.enter_context(_lent(block.parameters())))
+            hooks.enter_context(arrive)
+            hooks.enter_context(block.register_forward_hook(lambda *_: running.close(), always_call=True))
+        yield
+
+
+def fingerprint(model: nn.Module, new_adapter: bool) -> str:
+    """Tells one set of weights from another by a sample of each tensor, wherever the files have moved."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if new_adapter and "lora_" in name:
+            continue  # random, and no part of the model that the user named
+        sample = weight.detach().flatten()[:: weight.numel() // 61 + 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to the output layer's result, as far as its config tells."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "LogitTransform":
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return soft_cap(logits.float() if self.scale == 1 else logits.float() * self.scale, self.cap)

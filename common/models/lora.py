@@ -1,0 +1,65 @@
+"""LoRA adapters, through peft."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from common.errors import import_extra, require
+from common.models.loader import Source, loading
+
+
+def check(source: Source, rank: int) -> None:
+    if rank or source.adapter:
+        import_extra("peft", "peft", "LoRA")
+    if source.adapter:
+        require(source.adapter.get("peft_type") == "LORA", f"{source.name} is a peft adapter, but not a LoRA one.")
+        own = source.adapter["r"]
+        mend = f"Pass --lora-rank {own} to go on training it, or --lora-rank 0 to merge it and train all weights."
+        require(rank in (0, own), f"{source.name} is an adapter of rank {own}. {mend}")
+
+
+def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | None) -> Any:
+    """Change `model` in place. Returns the PeftModel that can save its adapter, or None if it has none."""
+    if not rank and not source.adapter:
+        return None
+    import peft
+
+    trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    if source.adapter:
+        with loading(f"the adapter {source.name}"):
+            adapted = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True, torch_device="cpu").eval()
+        if rank:
+            return adapted
+        for name, weight in adapted.merge_and_unload().named_parameters():
+            weight.requires_grad_(trainable[name])
+        return None
+    head, vision = model.get_output_embeddings(), source.kind == "image-text"
+    text_side = set((model.get_decoder() if vision else model).modules())
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m in text_side}
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,  # type: ignore[arg-type]
+        target_modules=[name for name, layer in layers.items() if layer is not head] if vision else "all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        task_type="SEQ_2_SEQ_LM" if source.kind == "encoder-decoder" else "CAUSAL_LM",
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Scale a new adapter by zero. peft's own switch flips `requires_grad`, which FSDP reads only once."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    try:
+        for layer in layers:
+            layer.set_scale("default", 0)
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)

@@ -1,0 +1,1 @@
+"""Rewards: built-in ones, the user's, and models."""

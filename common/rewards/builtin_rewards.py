@@ -1,0 +1,85 @@
+"""The rewards that `--reward` knows by name. They take their inputs as a user's function does."""
+
+import json
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from common.data import answers
+from common.episodes import Message
+from common.errors import import_extra
+
+Conversations = list[list[Message]]
+
+
+def _replies(conversation: Conversations) -> list[str]:
+    """The policy's last turn, so that an environment's words never count as an answer."""
+    return [next(m["content"] for m in reversed(talk) if m["role"] == "assistant") for talk in conversation]
+
+
+def answer(conversation: Conversations, gold_answer: list[str]) -> list[float]:
+    """1 if the marked answer, or else the last number, is the gold one."""
+    return [float(answers.is_correct(*pair)) for pair in zip(_replies(conversation), gold_answer, strict=True)]
+
+
+def strict_answer(conversation: Conversations, gold_answer: list[str]) -> list[float]:
+    """1 if the gold answer follows `####`, or is in `\\boxed{}` or answer tags."""
+    pairs = zip(_replies(conversation), gold_answer, strict=True)
+    return [float(answers.is_correct(reply, gold, strict=True)) for reply, gold in pairs]
+
+
+def finished_answer(conversation: Conversations, gold_answer: list[str], finished: list[bool]) -> list[float]:
+    """`answer`, but only for a reply that ended by itself."""
+    return [score * done for score, done in zip(answer(conversation, gold_answer), finished, strict=True)]
+
+
+def think_format(conversation: Conversations, prompt_text: list[str]) -> list[float]:
+    """1 for `<think>...</think><answer>...</answer>` and nothing else. The prompt may have opened the first tag."""
+    scores = []
+    for reply, prompt in zip(_replies(conversation), prompt_text, strict=True):
+        parts = re.split(r"(</?think>|</?answer>)", "<think>" * prompt.rstrip().endswith("<think>") + reply)
+        in_order = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]
+        scores.append(float(in_order and not "".join(parts[0::4]).strip()))
+    return scores
+
+
+def countdown(conversation: Conversations, nums: list[Any], target: list[Any]) -> list[float]:
+    """1 for an expression that uses each of the row's `nums` once and equals its `target`."""
+    scores = []
+    for reply, numbers, goal in zip(_replies(conversation), nums, target, strict=True):
+        marked = answers.tagged(reply) or answers.boxed(reply) or [reply.strip().rpartition("\n")[2]]
+        result = answers.arithmetic(marked[-1].partition("=")[0])
+        allowed = sorted(int(n) for n in re.findall(r"\d+", json.dumps(numbers)))  # a list, or a table's cell
+        scores.append(float(result is not None and result[0] == Fraction(goal) and sorted(result[1]) == allowed))
+    return scores
+
+
+def overlong_penalty(length: int, limit: int, buffer: int) -> float:
+    """DAPO's soft penalty: from 0, down to -1 over the last `buffer` tokens before the limit."""
+    return -min(max(0, length - (limit - buffer)) / buffer, 1)
+
+
+def overlong(completion_ids: list[list[int]], max_tokens: list[int]) -> list[float]:
+    """The soft penalty over the last fifth of the limit, as in DAPO."""
+    pairs = zip(completion_ids, max_tokens, strict=True)
+    return [overlong_penalty(len(ids), limit, max(limit // 5, 1)) for ids, limit in pairs]
+
+
+def math_verify(conversation: Conversations, gold_answer: list[str]) -> list[float | None]:
+    """1 if the answer equals the gold one symbolically. Unscored if the gold one is not mathematics."""
+    library = import_extra("math_verify", "math-verify", "--reward math_verify")
+    # LaTeX only: the library's reader of plain expressions hands text to sympy's parser, which evaluates it.
+    latex = [library.LatexExtractionConfig()]
+    scores: list[float | None] = []
+    for reply, gold in zip(_replies(conversation), gold_answer, strict=True):
+        expected = library.parse(f"\\boxed{{{gold.strip('$')}}}", latex, fallback_mode="no_fallback")
+        given = library.parse(answers.as_latex(reply), latex, fallback_mode="no_fallback")
+        scores.append(float(library.verify(expected, given)) if expected else None)
+    return scores
+
+
+REWARDS: dict[str, Callable[..., Any]] = {
+    reward.__name__: reward
+    for reward in (answer, strict_answer, finished_answer, think_format, countdown, overlong, math_verify)
+}

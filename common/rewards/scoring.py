@@ -1,0 +1,176 @@
+"""Call the reward functions, check what they return, and add it up by weight."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+from common.chat.tokenizer import Tokenizer
+from common.chat.user_code import call_all, load_function
+from common.data.columns import as_messages, cell
+from common.data.readers import normal
+from common.episodes import Episode
+from common.errors import UserError, brief, import_extra, require
+from common.rewards.builtin_rewards import REWARDS
+from common.rewards.reward_model import RewardModel
+
+# Given to every function that takes **kwargs, as in TRL.
+STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+# Given only to functions that name them.
+EXTRA_INPUTS = ("conversation", "gold_answer", "finished", "prompt_text", "max_tokens")
+
+
+@dataclass
+class Reward:
+    name: str
+    function: Callable[..., Any]
+    weight: float
+
+    def __post_init__(self) -> None:
+        parameters = inspect.signature(self.function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.named = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Callable[..., Any]]:
+    if spec == "math_verify":
+        import_extra("math_verify", "math-verify", "--reward math_verify")
+    if spec in REWARDS:
+        return spec, REWARDS[spec]
+    if spec.startswith("model:"):
+        model = RewardModel(spec.removeprefix("model:"), trust_remote_code, precision)
+        return model.name, model
+    choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function or model:ID[:LABEL]."
+    require(".py" in spec, f"--reward {spec} is unknown. {choices}")
+    return spec.rpartition(":")[2], load_function(spec)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy and torch
+
+
+def _number(name: str, value: Any) -> float:
+    value = _plain(value)
+    if value is not None and not isinstance(value, Real):
+        raise UserError(f"The reward {name} returned {brief(value, 80)} where a number or None belongs.")
+    score = math.nan if value is None else float(value)
+    # Beyond this, a square overflows float32 in the losses.
+    require(
+        not abs(score) > 1e15,
+        f"The reward {name} returned {score}. Rewards must be finite and below 1e15; None means unscored.",
+    )
+    return score
+
+
+def _per_token(name: str, item: Any, length: int) -> list[float]:
+    """One function's result for one completion, as a reward for each token."""
+    item = _plain(item)
+    if not isinstance(item, list | tuple):
+        return [0.0] * (length - 1) + [_number(name, item)]
+    require(
+        len(item) == length,
+        f"The reward {name} returned {len(item)} token rewards for a completion of {length} tokens.",
+    )
+    return [_number(name, value) for value in item]
+
+
+class Rewards:
+    def __init__(
+        self,
+        specs: Sequence[str],
+        weights: Sequence[float],
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        precision: str = "auto",
+    ) -> None:
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        specs = [spec for spec in specs if spec != "none"]
+        require(
+            len(weights) in (0, len(specs)), f"--reward-weights has {len(weights)} values for {len(specs)} rewards."
+        )
+        require(all(map(math.isfinite, weights)), "--reward-weights must be finite.")
+        self.rewards: list[Reward] = []
+        for number, (spec, weight) in enumerate(zip(specs, weights or [1.0] * len(specs), strict=True), 1):
+            name, function = _load(spec, tokenizer.source.trust_remote_code, precision)
+            taken = any(reward.name == name for reward in self.rewards)
+            self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
+        self.needs_gold = any("gold_answer" in reward.named for reward in self.rewards)
+        self.columns: list[str] = []
+
+    def use_columns(self, names: Collection[str]) -> None:
+        """Offer these columns, under their own and their normal names, and check that no function needs others."""
+        self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
+        for reward in self.rewards:
+            missing = set(reward.required) - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
+            cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
+            require(
+                not missing,
+                f"{cause} It can take prompts, completions, completion_ids and the columns {brief(sorted(names))}.",
+            )
+
+    def _inputs(self, reward: Reward, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            for episode in episodes:
+                episode.scores[name] = float(value)
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for episode, value in zip(episodes, values, strict=True):
+                episode.notes[column] = _plain(value)
+
+        lists: dict[str, Callable[[Episode], Any]] = {
+            "prompts": lambda e: e.prompt.content,
+            "completions": lambda e: e.completion,
+            "completion_ids": lambda e: e.chosen_ids,
+            "conversation": lambda e: as_messages(e.prompt.content) + e.turns,
+            "gold_answer": lambda e: e.prompt.gold,
+            "finished": lambda e: e.finished,
+            "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
+            "max_tokens": lambda e: self.max_tokens,
+        }
+        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
+        inputs: dict[str, Any] = {}
+        for name in {*reward.named, *([*self.columns, *STANDARD_INPUTS] if reward.takes_all else ())}:
+            # Copies, so that a function cannot change the data or the next function's inputs.
+            if name in lists and (name in reward.named or name in STANDARD_INPUTS):
+                inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
+            elif name in self.columns:
+                inputs[name] = [copy.deepcopy(cell(episode.prompt.columns, name, None)) for episode in episodes]
+            elif name in STANDARD_INPUTS:
+                inputs[name] = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}[name]
+        return inputs
+
+    def score(self, episodes: Sequence[Episode], step: int = 0, steps: int = 0) -> None:
+        """Set the episodes' rewards. One that no function scored gets NaN."""
+        if not episodes:
+            return
+        calls = [
+            (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, step, steps)))
+            for r in self.rewards
+        ]
+        for episode in episodes:
+            episode.token_rewards = [0.0] * episode.length
+        scored = [not self.rewards] * len(episodes)
+        for reward, result in zip(self.rewards, map(_plain, call_all(calls)), strict=True):
+            shape = f"{len(result)} values" if isinstance(result, list | tuple) else brief(result, 80)
+            fits = isinstance(result, list | tuple) and len(result) == len(episodes)
+            require(
+                fits,
+                f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return one for each.",
+            )
+            for i, (episode, item) in enumerate(zip(episodes, result, strict=True)):
+                tokens = _per_token(reward.name, item, episode.length)
+                episode.scores[reward.name] = math.fsum(tokens)
+                if not math.isnan(episode.scores[reward.name]):
+                    scored[i] = True
+                    episode.token_rewards = [
+                        a + reward.weight * b for a, b in zip(episode.token_rewards, tokens, strict=True)
+                    ]
+        for episode, known in zip(episodes, scored, strict=True):
+            episode.reward = math.fsum(episode.token_rewards) if known else math.nan

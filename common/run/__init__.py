@@ -1,0 +1,1 @@
+"""A run's flags, command line, metrics, logs, checkpoints and export."""

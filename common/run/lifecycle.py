@@ -1,0 +1,235 @@
+"""A run's folder and its life: claim it, resume, log and checkpoint each step, stop on a signal, export."""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import sys
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import ranks
+from common.console import say
+from common.errors import UserError, import_extra, require
+from common.policy import Policy
+from common.run import checkpoints, files
+from common.run.export import export
+from common.run.logs import JOURNALS, Logs
+from common.run.metrics import Meter
+
+OWN_FILES = ("config.json", "checkpoints", "model", *JOURNALS)
+# A checkpoint means nothing under other values of these flags.
+FIXED_FLAGS = (
+    "lora_rank",
+    "lora_alpha",
+    "load_in_4bit",
+    "train_layers",
+    "value_layers",
+    "reference",
+    "teacher",
+    "seed",
+)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for name in ("plainrl", "transformers", "tokenizers", "peft", "triton"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions | {"torch": str(torch.__version__)}  # the package's metadata may leave out the build, as +cu130
+
+
+class Run:
+    """All ranks make every call. `flags` is recorded; the keyword arguments are the flags of the same names."""
+
+    def __init__(
+        self,
+        script: str,
+        flags: dict[str, Any],
+        *,
+        output_dir: str | None,
+        steps: int,
+        resume: bool = False,
+        save_every: int = 0,
+        keep_checkpoints: int = 2,
+        eval_every: int = 0,
+        save_rollouts: bool = False,
+        profile: bool = False,
+        track: bool = False,
+    ) -> None:
+        """Check the folder. Nothing is written before `start`, so a mistyped flag leaves nothing behind."""
+        self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
+        self.resume, self.save_rollouts, self.profile, self.track = resume, save_rollouts, profile, track
+        self.started, run_id = ranks.gather([(datetime.now(), uuid.uuid4().hex[:8])])[0]
+        self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
+        facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions()}
+        facts["started"] = self.started.isoformat()
+        self.config: dict[str, Any] = json.loads(json.dumps(flags | facts))
+        self.previous: dict[str, Any] = {}
+        self.logs: Logs | None = None
+        self.signal = 0
+        if track:
+            import_extra("wandb", "wandb", "--track")
+        require(self.folder.is_dir() or not self.folder.exists(), f"--output-dir {self.folder} is a file.")
+        self._refuse_overwrite()
+        if any((self.folder / name).exists() for name in OWN_FILES):
+            self._read_previous()
+
+    def _refuse_overwrite(self) -> None:
+        used = any((self.folder / name).exists() for name in OWN_FILES)
+        require(self.resume or not used, f"{self.folder} holds an earlier run. Pass --resume, or another --output-dir.")
+
+    def _read_previous(self) -> None:
+        try:
+            self.previous = json.loads((self.folder / "config.json").read_text())
+            self.config |= {name: self.previous[name] for name in ("id", "started")}
+            self.started = datetime.fromisoformat(self.previous["started"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
+        for name in ("script", *FIXED_FLAGS):
+            before, now = self.previous.get(name), self.config.get(name)
+            label = "the script" if name == "script" else "--" + name.replace("_", "-")
+            require(
+                before == now or name not in self.previous, f"Cannot resume: {label} was {before}, and is now {now}."
+            )
+        changes = [
+            f"--{name.replace('_', '-')} {self.previous[name]} -> {value}"
+            for name, value in self.config.items()
+            if self.previous.get(name, value) != value
+            and name not in ("resume", "versions", "world_size", "output_dir")
+        ]
+        if changes:
+            say("Flags that differ from the earlier run: " + "; ".join(changes))
+
+    def identify(self, **fingerprints: str) -> None:
+        """Record what the run is made from, and refuse to resume from anything else."""
+        self.config.setdefault("fingerprints", dict(self.previous.get("fingerprints", {})))
+        for name, value in fingerprints.items():
+            same = self.config["fingerprints"].setdefault(name, value) == value
+            more = " Its rows, or the prompts made from them, have changed." if name == "dataset" else ""
+            require(
+                same, f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"
+            )
+
+    def _claim(self) -> None:
+        """Lock the folder. Workers outlive a torchrun that was killed, and two writers would ruin it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = (self.folder / ".lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is still writing to {self.folder}. Stop it first.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        self._refuse_overwrite()
+
+    def start(self, policy: Policy, optimizer: torch.optim.Optimizer, **carried: Any) -> int:
+        """Open the folder and load its newest checkpoint, if any. Returns the number of steps already made.
+
+        `carried` are dataclasses of plain values that checkpoints are to hold as well.
+        """
+        self.policy, self.optimizer, self.carried = policy, optimizer, carried
+        self.identify(model=policy.fingerprint)
+        with files.writing(self.folder):
+            if ranks.rank() == 0:
+                self._claim()
+        ranks.barrier()
+        found = checkpoints.newest(self.folder / "checkpoints")
+        finished = not found and (self.folder / "model").exists()
+        require(not finished, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
+        state: dict[str, Any] = found[1] if found else {"step": 0, "journals": {}, "carried": {}}
+        self.first = state["step"] + 1
+        same = len(set(ranks.gather([self.first]))) == 1
+        require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
+        mend = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
+        require(
+            state["step"] <= self.steps,
+            f"The run has made {state['step']} steps, more than --steps {self.steps}. {mend}",
+        )
+        if found:
+            checkpoints.load(found[0], policy, optimizer)
+            for name, fields in state["carried"].items():
+                vars(carried[name]).update(fields)
+            say(f"Resuming after step {state['step']}, from {found[0]}.")
+        if policy.settings.longest - 1 > policy.budget:
+            say(f"An episode longer than the {policy.budget} of --micro-batch-tokens will get a pass of its own.")
+        if ranks.rank() == 0:
+            with files.writing(self.folder):
+                files.draft_of(self.folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
+                files.publish(self.folder / "config.json")
+                self.logs = Logs(self.folder, state["step"], self.steps, state["journals"])
+            if self.track:
+                self.logs.track(self.config)
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+        return state["step"]
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.signal and ranks.rank() == 0:
+            os.write(2, b"\nStopping: a checkpoint follows this step.\n")  # print is not safe in a handler
+        self.signal = number
+
+    def evaluation_due(self, step: int) -> bool:
+        return step in (0, self.steps) or bool(self.eval_every and step % self.eval_every == 0)
+
+    @contextlib.contextmanager
+    def step(self, step: int) -> Iterator[Meter]:
+        """Yields the step's meter. Afterwards: log, save if that is due, and exit if a signal came."""
+        meter = Meter()
+        # The second step is the first that is typical.
+        tracing = self.profile and step == min(self.first + 1, self.steps)
+        try:
+            with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
+                yield meter
+            self._end_step(step, meter, profiler)
+        except BaseException:
+            self._close()  # so that the progress bar does not print over the message
+            raise
+
+    def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
+        values = meter.result()
+        with files.writing(self.folder):
+            if profiler:
+                profiler.export_chrome_trace(str(self.folder / f"trace-rank{ranks.rank()}.json"))
+            if self.logs and (step or meter.held_out):
+                if self.save_rollouts and step:
+                    self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
+                self.logs.write(step, values, meter.episodes, meter.held_out)
+        stop = max(ranks.gather([self.signal]))
+        if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
+            with files.writing(self.folder):
+                state: dict[str, Any] = {"step": step, "journals": self.logs.sync() if self.logs else {}}
+            state["carried"] = {name: asdict(value) for name, value in self.carried.items()}
+            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
+        if stop and step < self.steps:
+            say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
+            ranks.barrier()
+            sys.exit(128 + stop)
+
+    def _close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.logs:
+            self.logs.close()
+            self._lock.close()
+
+    def finish(self) -> None:
+        evaluations = self.logs.evaluations if self.logs else []
+        if self.steps:
+            export(self.policy, self.folder / "model", self.config, evaluations[-1][1] if evaluations else {})
+        self._close()
+        if self.logs:
+            self.logs.show_samples()
+        say(
+            f"\nThe metrics are in {self.folder}"
+            + (f", and the model is in {self.folder / 'model'}" if self.steps else "")
+        )

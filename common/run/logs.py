@@ -1,0 +1,172 @@
+"""Where a step's figures and samples go: metrics.jsonl, rollouts.jsonl, TensorBoard, W&B and the terminal."""
+
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+from tqdm import tqdm
+
+from common.chat.tokenizer import text_of
+from common.console import code_block, say
+from common.data.columns import as_messages
+from common.episodes import Episode
+from common.errors import import_extra
+from common.run import files
+
+JOURNALS = ("metrics.jsonl", "rollouts.jsonl")
+SAMPLES = 4
+QUIET_STEPS = 5  # this many steps in a row without an advantage earn a warning
+ON_THE_BAR = {
+    "reward/mean": "reward={:.3f}",
+    "length/mean": "length={:.0f}",
+    "grad_norm": "grad={:.2g}",
+    "constant_groups": "constant={:.0%}",
+    "tokens_per_second": "tokens/s={:.0f}",
+}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN
+
+
+def _json_line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row, default=str).encode() + b"\n"
+
+
+def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, Any]:
+    prompt, several_turns = group[0].prompt, any(len(episode.turns) > 1 for episode in group)
+    row = {
+        "step": step,
+        "prompt": prompt.content,
+        "completions": [episode.turns if several_turns else episode.completion for episode in group],
+        "rewards": [_finite(episode.reward) for episode in group],
+        "finished": [episode.finished for episode in group],
+        "prompt_ids": list(prompt.ids),
+        "completion_ids": [episode.ids for episode in group],
+        "tokenizer": tokenizer,
+    }
+    if several_turns:
+        row["completion_masks"] = [[int(chosen) for chosen in episode.chosen] for episode in group]
+    if any(episode.notes for episode in group):
+        row["extra"] = [episode.notes for episode in group]
+    return row
+
+
+def _samples(episodes: Sequence[Episode]) -> str:
+    blocks = []
+    for episode in episodes[:: max(len(episodes) // SAMPLES, 1)][:SAMPLES]:
+        messages = as_messages(episode.prompt.content)
+        lines = [f"prompt: {text_of(messages[-1])[-500:]}"]
+        lines += [f"{turn['role']}: {text_of(turn)[:2000]}" for turn in episode.turns]
+        blocks.append(
+            "\n".join([*lines, f"reward: {episode.reward:.3g}" + ("" if episode.finished else " (cut short)")])
+        )
+    return code_block("\n\n".join(blocks))
+
+
+class Logs:
+    """Lives on rank 0. Writes are synchronous, so a failed one stops the run at once."""
+
+    def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int]) -> None:
+        """Go on after step `start`, dropping whatever the journals gained beyond `sizes`."""
+        self.folder, self.steps = folder, steps
+        for name in JOURNALS:
+            if (folder / name).exists() and (folder / name).stat().st_size > sizes.get(name, 0):
+                os.truncate(folder / name, sizes.get(name, 0))
+        self.events = folder / f"events.out.tfevents.{time.time():.6f}.plainrl"
+        # A START event makes TensorBoard forget the later steps of an attempt that died.
+        restart = Event(step=start + 1 if start else 0, session_log=SessionLog(status=SessionLog.START))
+        self._events(Event(file_version="brain.Event:2"), restart)
+        self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
+        self.tracker: Any = None
+        self.quiet_steps = 0
+        self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
+
+    def track(self, config: dict[str, Any]) -> None:
+        wandb = import_extra("wandb", "wandb", "--track")
+        project = os.environ.get("WANDB_PROJECT", "plainrl")
+        options = {"name": self.folder.name, "id": config["id"], "resume": "allow", "config": config}
+        self.tracker = wandb.init(project=project, dir=self.folder, **options)
+        self.tracker.define_metric("*", step_metric="step")
+
+    def _events(self, *events: Event) -> None:
+        with self.events.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
+
+    def _keep_images(self, images: Sequence[str | bytes]) -> list[str]:
+        """Paths by which gpo.py finds the images from rollouts.jsonl. Images without a file get one."""
+        paths = []
+        for image in images:
+            if isinstance(image, bytes):
+                paths.append(f"images/{hashlib.sha256(image).hexdigest()[:16]}")
+                (self.folder / "images").mkdir(exist_ok=True)
+                (self.folder / paths[-1]).write_bytes(image)
+            else:
+                paths.append(str(Path(image).resolve()))
+        return paths
+
+    def write_rollouts(self, step: int, episodes: Sequence[Episode], tokenizer: str) -> None:
+        with (self.folder / "rollouts.jsonl").open("ab") as file:
+            for _, members in groupby(episodes, key=lambda episode: episode.seed[:-1]):
+                group = list(members)
+                images = self._keep_images(group[0].prompt.images)
+                file.write(_json_line(_rollout_row(step, group, tokenizer) | ({"images": images} if images else {})))
+
+    def write(
+        self, step: int, values: dict[str, float], episodes: Sequence[Episode], held_out: Sequence[Episode]
+    ) -> None:
+        row = {name: _finite(value) for name, value in sorted(values.items())}
+        with (self.folder / "metrics.jsonl").open("ab") as file:
+            file.write(_json_line({"step": step} | row))
+        known = {name: value for name, value in row.items() if value is not None}
+        texts = {tag: _samples(shown) for tag, shown in (("samples", episodes), ("eval/samples", held_out)) if shown}
+        summaries = [*map(summary.scalar, known, known.values()), *map(summary.text, texts, texts.values())]
+        self._events(*(Event(step=step, summary=item) for item in summaries))
+        if self.tracker:
+            self.tracker.log({"step": step} | known)
+        if step:
+            self._progress(step, known)
+        if held_out:
+            figures = {name: value for name, value in known.items() if name.startswith("eval/")}
+            self.evaluations[1:] = [(step, figures, texts["eval/samples"])]
+            shown = [name for name in figures if not name.endswith(("/min", "/max", "/unscored"))]
+            say(f"Step {step}, held out: " + ", ".join(f"{name[5:]} {figures[name]:.3f}" for name in shown))
+
+    def _progress(self, step: int, values: dict[str, float]) -> None:
+        fields = [form.format(values[name]) for name, form in ON_THE_BAR.items() if name in values]
+        self.bar.set_postfix_str(" ".join(fields), refresh=False)
+        self.bar.update()
+        if values.get("skipped_updates"):
+            say(f"Warning: step {step} had a gradient that was not finite, and did not apply it.")
+        silent = not (values.get("advantage/min") or values.get("advantage/max"))
+        self.quiet_steps = self.quiet_steps + 1 if silent else 0
+        if self.quiet_steps == min(QUIET_STEPS, self.steps):
+            cause = "Check the reward against the samples, or use easier prompts or larger groups."
+            say(f"Warning: no learning signal, as every advantage of the last {self.quiet_steps} steps was 0. {cause}")
+
+    def sync(self) -> dict[str, int]:
+        """Make the journals durable. Returns their sizes."""
+        paths = [path for name in JOURNALS if (path := self.folder / name).exists()]
+        for path in paths:
+            files.sync(path)
+        return {path.name: path.stat().st_size for path in paths}
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.tracker:
+            self.tracker.finish()
+
+    def show_samples(self) -> None:
+        for step, _, samples in self.evaluations:
+            say(f"\nHeld-out completions {f'after step {step}' if step else 'before training'}:\n{samples}")

@@ -1,0 +1,1 @@
+"""Seeded draws, the KV cache and the decoders."""

@@ -1,0 +1,56 @@
+"""The model that samples: a twin of the policy that borrows its weights, whole and in the compute type.
+
+The twin has no FSDP hooks, so ranks can decode for different lengths without waiting for one another.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from common import ranks
+from common.episodes import Episode
+from common.kernels.cpu import linear
+
+
+class Decoder(Protocol):
+    live: list[int]  # which episodes are still going
+    logits: Tensor  # [len(live), V] for their next tokens
+
+    def advance(self, tokens: Tensor, finished: Sequence[bool]) -> None:
+        """Feed each live row its token, drop the finished rows, and compute the next logits."""
+
+
+class Sampler:
+    def __init__(
+        self, model: PreTrainedModel, dtype: torch.dtype, make_decoder: Callable[..., Decoder], pack: bool
+    ) -> None:
+        self.source, self.dtype, self.make_decoder, self.pack = model, dtype, make_decoder, pack
+        # Quantised weights are frozen and never sharded, so both models simply hold the same ones.
+        stand_ins = {
+            id(weight): nn.Parameter(torch.empty(0), False) if weight.is_floating_point() else weight
+            for weight in model.parameters()
+        }
+        self.model = copy.deepcopy(model, stand_ins).to(ranks.device())
+
+    @contextmanager
+    def current_weights(self) -> Iterator[None]:
+        """Gather the policy's weights once, and free them afterwards. All ranks must enter."""
+        borrowed = {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}
+        try:
+            with torch.no_grad():
+                for name, weight in borrowed.items():
+                    weight.data = ranks.whole(self.source.get_parameter(name).detach().to(ranks.device(), self.dtype))
+                with linear.packed_weights(self.model) if self.pack else nullcontext(), torch.inference_mode():
+                    yield
+        finally:
+            for weight in borrowed.values():
+                weight.data = weight.new_empty(0)
+
+    def decoder(self, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
+        """Prefill the episodes, to continue each by at most `new_tokens`."""
+        return self.make_decoder(self.model, episodes, new_tokens)
