@@ -4,15 +4,12 @@ import importlib
 import json
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-
-from common.run.cli import check_flags
 
 Row = dict[str, Any]
 LIST_FLAGS = ("dataset", "eval_dataset", "reward", "reward_weights", "stop")
@@ -24,7 +21,6 @@ def train(script: str, **values: Any) -> Path:
     for name in values.keys() & LIST_FLAGS:
         values[name] = tuple(values[name]) if isinstance(values[name], list) else (values[name],)
     args = module.Args(**values)
-    check_flags(asdict(args))
     module.main(args)
     return Path(args.output_dir)
 

@@ -26,9 +26,9 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "packed-weights": {"common.kernels.cpu.linear.packed_weights": lambda model: nullcontext()},
     "attention-kernel": {"common.sampling.decoding._NativeStep": decoding._Step},
     "packed-attention-kernel": {"common.kernels.attention._Native.serves": lambda k, v, cap: False},
-    "pointwise-kernels": {"common.kernels.cpu.pointwise.fuse": lambda model: None},
-    "reading-room": {"common.policy.READING_ROOM": 0},
-    "shared-prefixes": {f"common.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
+    "pointwise-kernels": {"common.models.patches.fuse": lambda model: None},
+    "reading-room": {"common.sampling.paths.READING_ROOM": 0},
+    "shared-prefixes": {f"common.models.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
     "dropping-rows": {
         "common.sampling.decoding.SharedDecoder._rounded": lambda self, rows: (
             len(self.state) if hasattr(self, "state") else rows
@@ -38,7 +38,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
     },
-    "halved-weights": {"common.kernels.cpu.linear.halve_weights": lambda frozen: None},
+    "halved-weights": {"common.models.patches.halve_weights": lambda frozen: None},
     "kept-memory": {"common.kernels.cpu.heap.retain": lambda: None},
     "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
 }

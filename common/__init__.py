@@ -1,5 +1,35 @@
-"""The mechanics under the four scripts: speed, memory and file formats, and no algorithm."""
+"""The mechanics under the four scripts: speed, memory and file formats, and no algorithm.
 
-from common import _released, ranks  # noqa: F401
+To follow a step, read these four. docs/step.md walks through one.
+
+    episodes.py   the records that flow through a step
+    task.py       prompts in, rewards out
+    policy.py     episodes in, log-probabilities out
+    ranks.py      the processes
+
+The rest serves them. A line imports only from the lines below it, and from those to its right.
+
+    run/                                flags, command line, metrics, logs, checkpoints, export
+    task.py  policy.py
+    rewards/  data/  sampling/          reward functions; files to prompts; seeded draws, KV cache, decoders
+    chat/  models/  kernels/            text to tokens and back; loading and passes; log-probs and attention
+    console.py  flags.py  episodes.py  ranks.py  errors.py
+
+Scripts and forks may use the files of this folder, and the names below. Whatever else the packages hold is private.
+"""
+
+# ruff: noqa: F401
+from common import ranks  # first, since it may have to set Triton's switch
+
+# isort: split
+from common import _released
+from common.chat.tokenizer import Tokenizer
+from common.data.groups import Group, OfflineTask
+from common.models.packing import Batch
+from common.run.cli import launch
+from common.run.flags import OfflineFlags, OnlineFlags, check_sharding
+from common.run.lifecycle import Run
+from common.run.metrics import Meter, timed
+from common.sampling.draws import draw, random_numbers
 
 _released.install()

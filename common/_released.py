@@ -1,9 +1,24 @@
-"""The import paths of release 0.1.0, which keep working. Nothing else in the project uses them."""
+"""The import paths and helpers of release 0.1.0, which keep working. Nothing else in the project uses them."""
 
+import inspect
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, make_dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from common.data.answers import matches_only_as_text
+from common.episodes import Episode
+from common.errors import require
+from common.flags import AtMostOne, NonNegative, Positive, check_ranges
+from common.run.flags import OnlineFlags, check_sharding
+from common.run.lifecycle import Run
+from common.run.metrics import Meter
+
+T = TypeVar("T")
 
 # `common.NAME` is the very same module as `common.PACKAGE.NAME`.
 MOVED_MODULES = {
@@ -19,14 +34,69 @@ MOVED_MODULES = {
 # (where the names were, where they are): the names.
 MOVED_NAMES = {
     ("data", "data.prompts"): (
-        "CHUNK_ROWS MAX_CHARS_PER_TOKEN Order PromptFormat Tally fingerprint held_out_sources load_prompts located"
+        "CHUNK_ROWS MAX_CHARS_PER_TOKEN Order PromptFormat Tally fingerprint held_out_sources load_prompts"
     ),
+    ("data", "errors"): "located",
+    ("data.answers", "_released"): "is_doubtful",
+    ("data.columns", "chat.messages"): "as_content as_messages from_json",
+    ("kernels.attention", "models.patches"): "install",
+    ("kernels.cpu.linear", "models.patches"): "halve_weights reroute",
+    ("kernels.cpu.pointwise", "models.patches"): "fuse",
+    ("models.padded", "sampling.padded_decoding"): "CACHE_NAMES PaddedDecoder",
+    ("policy", "sampling.paths"): "DEFAULT_ROOM READING_ROOM",
+    ("run", "_released"): "FIXED_FLAGS",
+    ("run.cli", "_released"): "AT_MOST_ONE POSITIVE check_flags with_flags",
     ("kernels", "kernels.triton.logprobs"): "BLOCK gradient_kernel stats_kernel tile_gradient tile_stats",
     ("models", "models.loader"): "Kind LOADERS LogitTransform Source decoder_layers fingerprint load loading",
     ("rewards", "rewards.scoring"): "EXTRA_INPUTS Reward Rewards STANDARD_INPUTS",
-    ("run", "run.lifecycle"): "FIXED_FLAGS OWN_FILES Run",
+    ("run", "run.lifecycle"): "OWN_FILES Run",
     ("sampling", "sampling.draws"): "draw random_numbers",
 }
+
+is_doubtful = matches_only_as_text
+
+# A released script's flags carry no ranges, so those of its loop are checked by name.
+NON_NEGATIVE = {"steps", "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "top_k", "seed"}
+POSITIVE = {"prompts_per_step", "group_size", "epochs", "minibatches", "max_new_tokens", "sample_rows", "shard_size"}
+POSITIVE |= {"temperature", "top_p"}
+AT_MOST_ONE = {"top_p"}
+FIXED_FLAGS = ("lora_rank", "lora_alpha", "load_in_4bit", "reference", "teacher", "seed")
+
+
+def check_flags(flags: dict[str, Any]) -> None:
+    ranges: list[Any] = [(NON_NEGATIVE, NonNegative), (POSITIVE, Positive), (AT_MOST_ONE, AtMostOne)]
+    for names, kind in ranges:
+        check_ranges(make_dataclass("Args", [(name, kind[float]) for name in sorted(names)]), flags)
+    OnlineFlags(**{flag.name: flags[flag.name] for flag in fields(OnlineFlags) if flag.name in flags}).check()
+    get = flags.get
+    check_sharding(get("parallel", "ddp"), get("shard_size"), get("cpu_offload", False), get("load_in_4bit", False))
+    require(get("kl_coef") or not get("reference"), "--reference has no effect with --kl-coef 0. Set a coefficient.")
+    if {"minibatches", "prompts_per_step", "group_size"} <= flags.keys():
+        count = flags["prompts_per_step"] * flags["group_size"]
+        require(flags["minibatches"] <= count, f"--minibatches must not exceed a step's {count} completions.")
+
+
+class _ReleasedMeter(Meter):
+    """Records what a released script leaves to its meter."""
+
+    def describe(self, episodes: Sequence[Episode], held_out: bool = False) -> None:
+        super().describe(episodes, held_out)
+        if not held_out and any(episode.sampler_logps for episode in episodes):
+            self.set({"ratio": 1.0, "clip_fraction": 0.0})
+
+    def spread(self, name: str, values: Tensor) -> None:
+        super().spread(name, values)
+        if name == "advantage":
+            self.idle = not values.any()
+
+
+def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, **more: Any) -> T:
+    """Call `make`, and fill each of its keyword-only parameters from the flag of the same name."""
+    if make is Run:  # the first thing that a released script makes
+        check_flags(flags)
+        more = {"fixed_flags": FIXED_FLAGS, "meter_type": _ReleasedMeter} | more
+    names = [p.name for p in inspect.signature(make).parameters.values() if p.kind == p.KEYWORD_ONLY]
+    return make(*arguments, **{name: flags[name] for name in names if name in flags} | more)
 
 
 def _forward(module: ModuleType, home: str, name: str) -> None:

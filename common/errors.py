@@ -1,16 +1,27 @@
-"""Errors that the user can mend. They are shown as one message, without a traceback."""
+"""Errors that the user can fix. They are shown as one message, without a traceback."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
 class UserError(Exception):
-    """Bad input. The message names the cause and the mend."""
+    """Bad input. The message names the cause and the fix."""
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin the message of any error about a row with the row's place."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}.") from None
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,16 +1,44 @@
 """What an online script trains on: prompts, their rewards, and perhaps an environment."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
 
 from common import ranks
 from common.chat.environment import Environment
-from common.data.prompts import Order, PromptFormat, fingerprint, held_out_sources, load_prompts
+from common.chat.tokenizer import Tokenizer
+from common.data import builtin_tasks
+from common.data.prompts import DataFlags, Order, PromptFormat, fingerprint, held_out_sources, load_prompts
 from common.episodes import Episode, Prompt
+from common.errors import require
+from common.flags import Positive
+from common.models.settings import PolicyFlags
 from common.rewards.scoring import Rewards
 
 
+@dataclass(kw_only=True)
+class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's --precision
+    answer_column: str | None = None  # dotted path of the gold answer
+    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
+    reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
+    env: str | None = None  # file.py:function that answers the policy's turns
+    max_turns: Positive[int] = 4  # the most turns of the policy, with an environment
+    stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
+
+    def __post_init__(self) -> None:
+        self.reward = self.reward or builtin_tasks.default_reward(self.dataset)
+
+    def default_max_new_tokens(self) -> int:
+        return builtin_tasks.default_max_new_tokens(self.dataset)
+
+    def check(self) -> None:
+        super().check()
+        require(all(self.stop), "--stop takes strings that are not empty.")
+
+
 class Task:
-    """The scripts' flags of the same names describe the arguments."""
+    """The flags of the same names describe the arguments."""
 
     def __init__(
         self,
@@ -34,11 +62,10 @@ class Task:
         self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens) if env else None
 
         def load(sources: Sequence[str], held_out: bool) -> list[Prompt]:
-            return [
-                p
-                for source in sources
-                for p in load_prompts(source, form, max_new_tokens, self.rewards.needs_gold, held_out)
-            ]
+            prompts = []
+            for source in sources:
+                prompts += load_prompts(source, form, max_new_tokens, self.rewards.needs_gold, held_out)
+            return prompts
 
         self.train = load(dataset, held_out=False)
         self.held_out = load(held_out_sources(dataset, eval_dataset), held_out=True)[:eval_prompts]
@@ -49,6 +76,25 @@ class Task:
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
         self.longest = form.tokenizer.source.context if env else self.longest_prompt + max_new_tokens
         self.fingerprint = fingerprint(self.train, lambda p: (list(p.ids), p.gold, p.columns))
+
+    @classmethod
+    def from_flags(cls, args: TaskFlags, *, max_new_tokens: int | None, steps: int, seed: int, now: datetime) -> Self:
+        assert max_new_tokens
+        tokenizer = Tokenizer.from_flags(args, now, args.stop)
+        return cls(
+            PromptFormat.from_flags(args, tokenizer, args.answer_column),
+            dataset=args.dataset,
+            eval_dataset=args.eval_dataset,
+            eval_prompts=args.eval_prompts,
+            reward=args.reward,
+            reward_weights=args.reward_weights,
+            env=args.env,
+            max_turns=args.max_turns,
+            precision=args.precision,
+            max_new_tokens=max_new_tokens,
+            steps=steps,
+            seed=seed,
+        )
 
     def next_prompts(self, count: int) -> list[Prompt]:
         return [self.train[i] for i in self.order.take(count)]

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Sequence
 from functools import partial
 
+from common.chat.messages import as_content, as_messages
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
-from common.data.columns import as_content, as_messages
-from common.data.prompts import located
 from common.episodes import Episode
-from common.errors import require
+from common.errors import located, require
 
 
 class Environment:

@@ -6,26 +6,24 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PROCESSOR_MAPPING, AutoProcessor, AutoTokenizer, GenerationConfig
 
+from common.chat.messages import text_of
 from common.episodes import Episode, Message, Prompt
 from common.errors import UserError, brief, import_extra, require
+from common.flags import Flags
 from common.models.loader import Source, loading
 
 # Stands for a reply while the template is asked what follows one.
 _REPLY = "PLAINRL0REPLY0MARK"
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def _load(source: Source, kind: Any, **options: Any) -> Any:
@@ -46,6 +44,22 @@ def _processor_class(source: Source) -> Any:
     return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
 
 
+def _load_processor(source: Source, options: str) -> Any:
+    """None for a model that reads only text."""
+    if source.kind != "image-text":
+        require(not options, "--processor-options needs an image-text model.")
+        return None
+    import_extra("PIL", "pillow", "An image-text model")
+    with loading("--processor-options as a JSON object"):
+        parsed = dict(json.loads(options or "{}"))
+    return _load(source, _processor_class(source), **parsed)
+
+
+def _as_parts(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": text_of(message)}]
+
+
 def _stop_clock(template: str, now: datetime) -> str:
     """Replace the template's calls for the current time with their results at `now`."""
     return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(now.strftime(call[2])), template)
@@ -53,6 +67,14 @@ def _stop_clock(template: str, now: datetime) -> str:
 
 def _fingerprint(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+
+
+@dataclass(kw_only=True)
+class TokenizerFlags(Flags):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
+    chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
+    processor_options: str = ""  # JSON options for an image-text model's processor
+    trust_remote_code: bool = False  # run Python code that comes with a model
 
 
 class Tokenizer:
@@ -67,32 +89,48 @@ class Tokenizer:
     ) -> None:
         """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
         self.source, self.stop = source, stop
-        self.processor = None
-        self.placeholder_ids: list[int] = []  # never sampled: with no image behind one, the model would fail
-        require(source.kind == "image-text" or not processor_options, "--processor-options needs an image-text model.")
-        if source.kind == "image-text":
-            import_extra("PIL", "pillow", "An image-text model")
-            with loading("--processor-options as a JSON object"):
-                options = dict(json.loads(processor_options or "{}"))
-            self.processor = _load(source, _processor_class(source), **options)
-            ids = [getattr(source.config, name, None) for name in ("image_token_id", "video_token_id")]
-            self.placeholder_ids = [i for i in ids if i is not None]
+        self.processor = _load_processor(source, processor_options)
         self.inner = self.processor.tokenizer if self.processor else _load(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
-        own = self.processor and self.processor.chat_template
-        self.templated = chat_template and bool(own or self.inner.chat_template)
+
+        # Never sampled: with no image behind one, the model would fail.
+        placeholders = [getattr(source.config, name, None) for name in ("image_token_id", "video_token_id")]
+        self.placeholder_ids: list[int] = [i for i in placeholders if self.processor and i is not None]
+
+        processor_template = self.processor and self.processor.chat_template
+        self.templated = chat_template and bool(processor_template or self.inner.chat_template)
         if self.templated:
-            self._template = _stop_clock(own or self.inner.get_chat_template(), now or datetime.now())
-        ends = [self.inner.eos_token_id, getattr(source.text_config, "eos_token_id", None)]
+            template = processor_template or self.inner.get_chat_template()
+            self._template = _stop_clock(template, now or datetime.now())
+
+        self.stop_ids = self._declared_stop_ids()
+        self.stop_ids += self._undeclared_end_of_turn()
+
+    @classmethod
+    def from_flags(cls, args: TokenizerFlags, now: datetime, stop: Sequence[str] = ()) -> Self:
+        source = Source(args.model, args.trust_remote_code)
+        return cls(
+            source, chat_template=args.chat_template, stop=stop, processor_options=args.processor_options, now=now
+        )
+
+    def _declared_stop_ids(self) -> list[int]:
+        """The tokenizer, the config and the generation config may each name no id, one, or several."""
+        declared = [self.inner.eos_token_id, getattr(self.source.text_config, "eos_token_id", None)]
         with contextlib.suppress(OSError, ValueError):
-            ends.append(GenerationConfig.from_pretrained(source.base).eos_token_id)
-        self.stop_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
-        with contextlib.suppress(UserError):
-            # Base models often have a chat template whose end of turn is in none of those lists.
+            declared.append(GenerationConfig.from_pretrained(self.source.base).eos_token_id)
+        lists = [entry if isinstance(entry, list) else [entry] for entry in declared if entry is not None]
+        return [i for ids in lists for i in ids]
+
+    def _undeclared_end_of_turn(self) -> list[int]:
+        """Base models often have a chat template whose end of turn is not among their stop ids."""
+        try:
             written = self._after_reply([])
-            special = {i for i, token in self.inner.added_tokens_decoder.items() if token.special}
-            if not set(written) & set(self.stop_ids):
-                self.stop_ids += [i for i in written if i in special][:1]
+        except UserError:
+            return []
+        if set(written) & set(self.stop_ids):
+            return []
+        special = {i for i, token in self.inner.added_tokens_decoder.items() if token.special}
+        return [i for i in written if i in special][:1]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -103,8 +141,9 @@ class Tokenizer:
         if name is None:
             return None
         other = Source(name, self.source.trust_remote_code)
-        same = other.kind == self.source.kind and _fingerprint(_load(other, AutoTokenizer)) == self.fingerprint
-        require(same, f"{name} must be the same kind of model as {self.source.name}, with the same tokenizer.")
+        message = f"{name} must be the same kind of model as {self.source.name}, with the same tokenizer."
+        require(other.kind == self.source.kind, message)
+        require(_fingerprint(_load(other, AutoTokenizer)) == self.fingerprint, message)
         return other
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
@@ -117,15 +156,8 @@ class Tokenizer:
         """The text from which the model goes on. It continues a last message that is the assistant's."""
         if not self.templated:
             return "\n".join(text_of(message) for message in messages)
-        parts: list[Any]
-        if self.processor:
-            parts = [
-                m["content"] if isinstance(m["content"], list) else [{"type": "text", "text": text_of(m)}]
-                for m in messages
-            ]
-        else:
-            parts = [text_of(message) for message in messages]
-        messages = [message | {"content": content} for message, content in zip(messages, parts, strict=True)]
+        content_of = _as_parts if self.processor else text_of
+        messages = [message | {"content": content_of(message)} for message in messages]
         prefilled = messages[-1]["role"] == "assistant"
         options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
         try:
@@ -135,14 +167,16 @@ class Tokenizer:
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
         """A template writes its own special tokens. Without one the tokenizer adds them, but no end and one BOS."""
+        encoded = self.inner(texts, add_special_tokens=not self.templated, return_attention_mask=False, verbose=False)
+        rows = encoded["input_ids"]
+        if self.templated:
+            return rows
         encoder = self.source.kind == "encoder-decoder"
-        rows = self.inner(texts, add_special_tokens=not self.templated, return_attention_mask=False, verbose=False)[
-            "input_ids"
-        ]
-        for ids, text in zip(rows, texts, strict=True) if not self.templated else ():
+        for ids, text in zip(rows, texts, strict=True):
             if ids[:2] == [self.inner.bos_token_id] * 2:
                 del ids[0]
-            if not encoder and ids[-1:] == [self.inner.eos_token_id] and not text.endswith(self.inner.eos_token):
+            added_eos = ids[-1:] == [self.inner.eos_token_id] and not text.endswith(self.inner.eos_token)
+            if added_eos and not encoder:
                 del ids[-1]
         return rows
 
@@ -159,7 +193,8 @@ class Tokenizer:
         """The prompt's ids, with as many placeholders as the model needs for each image."""
         assert self.processor is not None
         require(self.templated, "images need a chat template, which says where they go")
-        return list(self.processor(text=[text], images=[self._open(images)], add_special_tokens=False)["input_ids"][0])
+        encoded = self.processor(text=[text], images=[self._open(images)], add_special_tokens=False)
+        return list(encoded["input_ids"][0])
 
     def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
         """The image arguments of a forward pass over these prompts, of which any may have no image."""
@@ -174,7 +209,8 @@ class Tokenizer:
             return True
         for stop in self.stop:
             reach = len(stop.encode()) + 1  # a token is at least one byte
-            if stop in self.decode(episode.ids[max(episode.turn_start, len(episode.ids) - reach) :], special=True):
+            start = max(episode.turn_start, len(episode.ids) - reach)
+            if stop in self.decode(episode.ids[start:], special=True):
                 return True
         return False
 
@@ -194,7 +230,8 @@ class Tokenizer:
         """The ids that lead from the episode's last reply, through `messages`, to the next reply."""
         ids = self._after_reply(messages)
         # The reply has its own stop token, and sampled ids stay as they are.
-        return ids[1:] if episode.ids[-1] in self.stop_ids and ids and ids[0] in self.stop_ids else ids
+        repeats_stop = episode.ids[-1] in self.stop_ids and ids and ids[0] in self.stop_ids
+        return ids[1:] if repeats_stop else ids
 
     @cached_property
     def _end_of_reply(self) -> list[int]:
@@ -206,6 +243,7 @@ class Tokenizer:
         if not (message.get("tool_calls") and self.templated):
             return self.encode(text_of(message)) + self._end_of_reply * finished
         asked = [{"role": "user", "content": "."}]
-        ids = self.encode(self.render([*asked, message], open_reply=False).removeprefix(self.render(asked)))
+        conversation = self.render([*asked, message], open_reply=False)
+        ids = self.encode(conversation.removeprefix(self.render(asked)))
         end = next((i for i, token in enumerate(ids) if token in self.stop_ids), len(ids))
         return ids[:end] + self._end_of_reply * finished

@@ -68,7 +68,7 @@ def gold_answer(cell: object) -> str:
     return (boxed(text) or tagged(text) or text.split("####"))[-1].strip()
 
 
-def is_doubtful(gold: str) -> bool:
+def matches_only_as_text(gold: str) -> bool:
     """Whether hardly any reply could match: a worked solution with no marked result, or a number like 1.234,5."""
     foreign = re.fullmatch(r"-?\d+([.\s]\d{3})*(,\d+)?", gold) and parse_number(gold) is None
     return len(gold) > MAX_NUMBER_CHARS or bool(foreign)

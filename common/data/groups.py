@@ -1,17 +1,21 @@
 """Load groups of scored completions for offline training, from any of the shapes in which they come."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import dropwhile
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Self
 
+from common.chat.messages import as_content, as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
-from common.data.columns import PROMPT_COLUMNS, Columns, as_content, as_messages, cell, first_present, from_json
-from common.data.prompts import Order, PromptFormat, Tally, fingerprint, held_out_sources, located
-from common.data.readers import Row
+from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
+from common.data.prompts import DataFlags, Order, PromptFormat, Tally, fingerprint, held_out_sources
+from common.data.readers import Row, Rows
 from common.episodes import Episode, Message, Prompt
-from common.errors import UserError, brief, require
+from common.errors import UserError, brief, located, require
 
 Group = list[Episode]
 Content = str | list[Message]
@@ -37,7 +41,9 @@ def _shared_start(a: Content, b: Content) -> Content:
         # Back to before the last space, which tokenizers join to the word that follows.
         return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
     require(isinstance(a, list) and isinstance(b, list), "chosen and rejected must both be text, or both be messages")
-    size = next((i for i, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]), min(len(a), len(b)) - 1)
+    size = 0
+    while size < min(len(a), len(b)) - 1 and a[size] == b[size]:
+        size += 1
     return a[:size]
 
 
@@ -48,7 +54,7 @@ def _without_prompt(completion: Content, prompt: Content) -> Content:
     start = as_messages(prompt)
     if completion[: len(start)] == start:
         return completion[len(start) :]
-    return completion[next((i for i, m in enumerate(completion) if m["role"] == "assistant"), len(completion)) :]
+    return list(dropwhile(lambda message: message["role"] != "assistant", completion))
 
 
 def _parse(row: Row, shape: str, columns: Columns | None) -> tuple[Content, list[Content], list[float]]:
@@ -59,20 +65,20 @@ def _parse(row: Row, shape: str, columns: Columns | None) -> tuple[Content, list
     elif shape == "chosen":
         completions = [cell(row, "chosen"), cell(row, "rejected")]
         scores = [cell(row, "score_chosen", None), cell(row, "score_rejected", None)]
-        scores = [1, 0] if None in scores or "" in scores else scores
+        if None in scores or "" in scores:
+            scores = [1, 0]
     else:
         completions = [cell(row, "completion")]
-        scores = [cell(row, first_present(row, ("reward", "score", "label")) or "reward")]
+        score_column = first_present(row, ("reward", "score", "label")) or "reward"
+        scores = [cell(row, score_column)]
     contents = [as_content(completion) for completion in completions]
     if columns:
         prompt = columns.read(row)[0]
         contents = [_without_prompt(content, prompt) for content in contents]
     else:
         prompt = _shared_start(*contents)
-        require(
-            prompt,
-            f'the pair shares no start to serve as its prompt. Name one of {brief(list(row))} as --prompt "{{column}}"',
-        )
+        fix = f'Name one of {brief(list(row))} as --prompt "{{column}}"'
+        require(prompt, f"the pair shares no start to serve as its prompt. {fix}")
         contents = [content[len(prompt) :] for content in contents]
     return prompt, contents, [_score(score) for score in scores]
 
@@ -83,8 +89,9 @@ def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> l
     if not (prompt and isinstance(rows, list) and len(rows) == len(turns)):
         return None
     size = getattr(tokenizer.source.text_config, "vocab_size", len(tokenizer.inner))
-    if not all(isinstance(ids, list) and all(type(i) is int and 0 <= i < size for i in ids) for ids in (prompt, *rows)):
-        return None
+    for ids in (prompt, *rows):
+        if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < size for i in ids):
+            return None
     if row.get("tokenizer"):
         return rows if row["tokenizer"] == tokenizer.fingerprint else None
     spelled = [[{"role": "assistant", "content": tokenizer.decode(ids)}] for ids in rows]
@@ -102,77 +109,108 @@ def _encode_turns(episode: Episode, tokenizer: Tokenizer) -> None:
             continue
         if episode.ids and waiting:
             episode.extend(tokenizer.between_turns(episode, waiting), chosen=False)
-        episode.extend(tokenizer.encode_reply(message, episode.finished or i != replies[-1]), chosen=True)
+        ended = episode.finished or i != replies[-1]
+        episode.extend(tokenizer.encode_reply(message, ended), chosen=True)
         waiting = []
 
 
 def _per_completion(row: Row, name: str, default: list[Any]) -> list[Any]:
     values = from_json(cell(row, name, None))
-    values = default if values is None else values if isinstance(values, list) else [values]
+    if values is None:
+        return default
+    values = values if isinstance(values, list) else [values]
     require(len(values) == len(default), f"{name} must have one entry for each completion")
     return values
 
 
-def _group(prompt: Prompt, contents: list[Content], scores: list[float], tokenizer: Tokenizer, limit: int) -> Group:
-    row, turns = prompt.columns, [as_messages(content, "assistant") for content in contents]
-    finished = _per_completion(row, "finished", [True] * len(scores))
+@dataclass
+class _Scored:
+    """A prompt and its completions, as text or messages."""
+
+    where: str
+    prompt: Prompt
+    completions: list[Content] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+
+
+def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
+    """Episodes of at most `limit` tokens, without the unscored and the empty ones."""
+    prompt, row = scored.prompt, scored.prompt.columns
+    turns = [as_messages(content, "assistant") for content in scored.completions]
+    finished = _per_completion(row, "finished", [True] * len(turns))
     group = [
-        Episode(prompt, turns=t, reward=s, finished=bool(_score(f)))
-        for t, s, f in zip(turns, scores, finished, strict=True)
+        Episode(prompt, turns=messages, reward=score, finished=bool(_score(ended)))
+        for messages, score, ended in zip(turns, scored.scores, finished, strict=True)
     ]
-    stored = _stored_ids(row, turns, tokenizer)
-    if stored:
+    if stored := _stored_ids(row, turns, tokenizer):
         prompt.ids = row["prompt_ids"]
         masks = _per_completion(row, "completion_masks", [[1] * len(ids) for ids in stored])
-    for i, episode in enumerate(group):
-        if stored:
-            require(len(masks[i]) == len(stored[i]), "completion_masks must match completion_ids")
-            episode.ids, episode.chosen = stored[i], [bool(bit) for bit in masks[i]]
-        else:
+        for episode, ids, mask in zip(group, stored, masks, strict=True):
+            require(len(mask) == len(ids), "completion_masks must match completion_ids")
+            episode.ids, episode.chosen = ids, [bool(bit) for bit in mask]
+    else:
+        for episode in group:
             _encode_turns(episode, tokenizer)
+    for episode in group:
         episode.finished &= len(episode.ids) <= limit
         del episode.ids[limit:], episode.chosen[limit:]
     return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
 
 
-def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: bool = False) -> list[Group]:
-    where, first, rows = form.rows(source, held_out, COLUMNS)
-    with located(where):
-        shape = first_present(first, tuple(SHAPES)) or ""
-        needed = "completions and rewards, chosen and rejected, or completion and reward"
-        require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
-        explicit = shape != "chosen" or form.prompt or first_present(first, PROMPT_COLUMNS[:4])
-        columns = Columns(first, form.prompt, None) if explicit else None
-    parsed: dict[object, tuple[str, Prompt, list[Content], list[float]]] = {}
+def _detect(first: Row, template: str | None) -> tuple[str, Columns | None]:
+    """A source's shape, and where its prompts are. Pairs may have none of their own."""
+    shape = first_present(first, tuple(SHAPES)) or ""
+    needed = "completions and rewards, chosen and rejected, or completion and reward"
+    require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
+    has_prompt = shape != "chosen" or template or first_present(first, PROMPT_COLUMNS[:4])
+    return shape, Columns(first, template, None) if has_prompt else None
+
+
+def _collect(rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
+    """One entry a row, except that flat rows with the same prompt and images share one."""
+    flat = shape == "completion"
+    entries: dict[object, _Scored] = {}
     for number, (where, row) in enumerate(rows):
         with located(where):
             content, completions, scores = _parse(row, shape, columns)
-        key = repr((content, cell(row, "image", None), cell(row, "images", None))) if shape == "completion" else number
-        _, prompt, all_completions, all_scores = parsed.setdefault(key, (where, Prompt((), content, dict(row)), [], []))
-        all_completions += completions
-        all_scores += scores
-        if shape == "completion":
-            flags = prompt.columns["finished"] if len(all_scores) > 1 else []
-            prompt.columns["finished"] = [*flags, row.get("finished", True)]
-    scored = {id(prompt): (completions, scores) for _, prompt, completions, scores in parsed.values()}
-    prompts: Iterator[tuple[str, Prompt]] = ((where, prompt) for where, prompt, _, _ in parsed.values())
-    tally, groups, left_out = Tally(source + " (held out)" * held_out), [], 0
+        key = repr((content, cell(row, "image", None), cell(row, "images", None))) if flat else number
+        if key not in entries:
+            entries[key] = _Scored(where, Prompt((), content, row | {"finished": []} if flat else dict(row)))
+        entry = entries[key]
+        entry.completions += completions
+        entry.scores += scores
+        if flat:
+            entry.prompt.columns["finished"].append(row.get("finished", True))
+    return list(entries.values())
+
+
+def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: bool = False) -> list[Group]:
+    where, first, rows = form.rows(source, held_out, COLUMNS)
+    with located(where):
+        shape, columns = _detect(first, form.prompt)
+    entries = {id(entry.prompt): entry for entry in _collect(rows, shape, columns)}
+    prompts = ((entry.where, entry.prompt) for entry in entries.values())
+
     model = form.tokenizer.source
+    tally = Tally(source + " (held out)" * held_out)
+    groups = []
+    left_out = 0
     for where, prompt in form.encode(source, prompts, tally, reply_tokens=1):
+        entry = entries[id(prompt)]
         with located(where):
-            group = _group(prompt, *scored[id(prompt)], form.tokenizer, max_new_tokens)
-        left_out += len(scored[id(prompt)][1]) - len(group)
+            group = _group(entry, form.tokenizer, max_new_tokens)
+        left_out += len(entry.scores) - len(group)
         prompt.columns = {}
         if not group:
             tally.drop(where, "no scored completion")
-        elif model.kind != "encoder-decoder" and max(len(e.sequence) for e in group) > model.context:
+        elif model.kind != "encoder-decoder" and max(len(episode.sequence) for episode in group) > model.context:
             tally.drop(where, f"prompt and completion are past the model's context of {model.context}")
         else:
             groups.append(group)
+
     cut = sum(not episode.finished for group in groups for episode in group)
-    tally.report(
-        len(groups), "groups", f"{SHAPES[shape]}, with {cut:,} completions cut and {left_out:,} unscored or empty"
-    )
+    summary = f"{SHAPES[shape]}, with {cut:,} completions cut and {left_out:,} unscored or empty"
+    tally.report(len(groups), "groups", summary)
     return groups
 
 
@@ -189,19 +227,32 @@ class OfflineTask:
         max_new_tokens: int = 1024,
         seed: int = 0,
     ) -> None:
+        def load(sources: Sequence[str], held_out: bool) -> list[Group]:
+            return [group for source in sources for group in load_groups(source, form, max_new_tokens, held_out)]
+
         self.tokenizer = form.tokenizer
-        self.train = [group for source in dataset for group in load_groups(source, form, max_new_tokens)]
-        sources = held_out_sources(dataset, eval_dataset)
-        self.held_out = [group for source in sources for group in load_groups(source, form, max_new_tokens, True)][
-            :eval_prompts
-        ]
+        self.train = load(dataset, held_out=False)
+        self.held_out = load(held_out_sources(dataset, eval_dataset), held_out=True)[:eval_prompts]
         form.show(self.train[0][0].prompt)
         self.order = Order(len(self.train), seed)
-        self.longest_prompt = max(len(group[0].prompt.ids) for group in self.train + self.held_out)
-        self.longest = max(len(e.prompt.ids) + len(e.ids) for group in self.train + self.held_out for e in group)
-        self.fingerprint = fingerprint(self.train, lambda g: [(e.sequence, e.chosen, e.reward) for e in g])
+
+        episodes = [episode for group in self.train + self.held_out for episode in group]
+        self.longest_prompt = max(len(episode.prompt.ids) for episode in episodes)
+        self.longest = max(len(episode.sequence) for episode in episodes)
+        self.fingerprint = fingerprint(self.train, lambda group: [(e.sequence, e.chosen, e.reward) for e in group])
         if all(len({episode.reward for episode in group}) == 1 for group in self.train):
             say("Warning: no group has two different rewards, so there is nothing to learn.")
+
+    @classmethod
+    def from_flags(cls, args: DataFlags, *, max_new_tokens: int, seed: int, now: datetime) -> Self:
+        return cls(
+            PromptFormat.from_flags(args, Tokenizer.from_flags(args, now)),
+            dataset=args.dataset,
+            eval_dataset=args.eval_dataset,
+            eval_prompts=args.eval_prompts,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+        )
 
     def next_groups(self, count: int) -> list[Group]:
         return [self.train[i] for i in self.order.take(count)]

@@ -4,35 +4,42 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from common.chat.tokenizer import Tokenizer, text_of
+from common.chat.messages import as_messages, text_of
+from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
-from common.data.answers import is_doubtful
+from common.data.answers import matches_only_as_text
 from common.data.builtin_tasks import TASKS
-from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, as_messages, template_fields, with_images
+from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, template_fields, with_images
 from common.data.readers import Row, Rows, normal, read_rows
 from common.episodes import Message, Prompt
-from common.errors import UserError, brief, require
+from common.errors import UserError, brief, located, require
+from common.flags import Positive
 
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256
 CHUNK_ROWS = 512
 
 
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    """Begin the message of any error about a row with the row's place."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}.") from None
+@dataclass(kw_only=True)
+class DataFlags(TokenizerFlags):
+    dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
+    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
+    eval_prompts: Positive[int | None] = None  # evaluate on no more than this many
+    prompt: str | None = None  # a template over columns, such as "Solve: {question}"
+    system_prompt: str | None = None  # a system message for every prompt
+    max_prompt_tokens: Positive[int] = 1024  # longer prompts are dropped
+
+    def check(self) -> None:
+        super().check()
+        require(self.dataset, "--dataset needs at least one source.")
 
 
 class Tally:
@@ -57,7 +64,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """How rows become prompts. The scripts' flags of the same names describe the fields."""
+    """How rows become prompts. The flags of the same names describe the fields."""
 
     tokenizer: Tokenizer
     _: KW_ONLY
@@ -65,6 +72,16 @@ class PromptFormat:
     system_prompt: str | None = None
     answer_column: str | None = None
     max_prompt_tokens: int = 1024
+
+    @classmethod
+    def from_flags(cls, args: DataFlags, tokenizer: Tokenizer, answer_column: str | None = None) -> Self:
+        return cls(
+            tokenizer,
+            prompt=args.prompt,
+            system_prompt=args.system_prompt,
+            answer_column=answer_column,
+            max_prompt_tokens=args.max_prompt_tokens,
+        )
 
     def rows(self, source: str, held_out: bool, more_columns: Sequence[str] = ()) -> tuple[str, Row, Rows]:
         """The first row's place, the first row, and all rows."""
@@ -140,11 +157,11 @@ def load_prompts(
     where, first, rows = form.rows(source, held_out)
     with located(where):
         columns = Columns(first, form.prompt, form.answer_column)
-        mend = "Name it with --answer-column, or choose another --reward"
+        fix = "Name it with --answer-column, or choose another --reward"
         found = columns.answer or columns.read(first)[1]
         require(
             found or not needs_gold,
-            f"the reward needs a gold answer, and no usual column is among {brief(list(first))}. {mend}",
+            f"the reward needs a gold answer, and no usual column is among {brief(list(first))}. {fix}",
         )
     tally = Tally(source + " (held out)" * held_out)
 
@@ -159,8 +176,9 @@ def load_prompts(
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     tally.report(len(prompts), "rows", columns)
-    if needs_gold and (doubtful := [prompt.gold for prompt in prompts if is_doubtful(prompt.gold)]):
-        cause = f"{len(doubtful):,} gold answers, such as {brief(doubtful[0], 60)}, will match only as exact text"
+    unparsed = [prompt.gold for prompt in prompts if needs_gold and matches_only_as_text(prompt.gold)]
+    if unparsed:
+        cause = f"{len(unparsed):,} gold answers, such as {brief(unparsed[0], 60)}, will match only as exact text"
         say(f"Warning: {cause}. Write numbers as 1234.5, and mark a solution's result with #### or \\boxed{{}}.")
     return prompts
 

@@ -154,8 +154,8 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
             cells = [cell.strip() for cell in cells]
             if not any(cells) or cells == header:
                 continue
-            mend = f"Put quotes around cells that contain {delimiter!r}."
-            require(not any(cells[len(header) :]), f"{where}: {len(cells)} cells under {len(header)} columns. {mend}")
+            fix = f"Put quotes around cells that contain {delimiter!r}."
+            require(not any(cells[len(header) :]), f"{where}: {len(cells)} cells under {len(header)} columns. {fix}")
             for i, cell in enumerate(cells if delimiter == ";" else ()):  # such files come with decimal commas
                 if re.fullmatch(r"-?\d+,\d+", cell):
                     ambiguous = re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, PreTrainedModel
 
 from common import ranks
 from common.kernels.cpu import native
@@ -30,7 +29,7 @@ class Layout(Protocol):
         """From [rows, heads, tokens, D] to [rows, tokens, heads, D]. Keys and values may have fewer heads."""
 
 
-def _attention(
+def through_layout(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -42,15 +41,10 @@ def _attention(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """An attention function for transformers' interface."""
     if attention_mask is not None or options.get("s_aux") is not None or options.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
     return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, softcap), None
-
-
-def install(model: PreTrainedModel) -> None:
-    """Make the model hand its attention to the `layout=` argument of its forward pass."""
-    AttentionInterface.register("plainrl", _attention)
-    model.set_attn_implementation("plainrl")
 
 
 def soft_cap(scores: Tensor, cap: float | None) -> Tensor:

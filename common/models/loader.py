@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +18,7 @@ from transformers.utils import cached_file
 from common import ranks
 from common.errors import UserError, brief, import_extra, require
 from common.kernels.attention import soft_cap
+from common.models import patches
 
 Kind = Literal["causal", "encoder-decoder", "image-text"]
 LOADERS = {
@@ -67,28 +67,8 @@ class Source:
         return next((limit for limit in limits if limit and limit > 0), 2**31)
 
 
-def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask: Tensor, **options: Any) -> Any:
-    """A group's rows all hold the same image, and SmolVLM's tower costs more than its language model."""
-    distinct: list[int] = []
-    places = []
-    for i in range(len(pixel_values)):
-        same = (j for j in distinct if all(torch.equal(x[i], x[j]) for x in (patch_attention_mask, pixel_values)))
-        if (first := next(same, i)) == i:
-            distinct.append(i)
-        places.append(distinct.index(first))
-    output = type(tower).forward(tower, pixel_values[distinct], patch_attention_mask[distinct], **options)
-    output.last_hidden_state = output.last_hidden_state[places]
-    return output
-
-
-def avoid_cudnn_attention() -> None:
-    """From Hopper on, torch prefers cuDNN, which plans anew for each shape. Nearly every pass here has a new one."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
     """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
-    avoid_cudnn_attention()
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
     if getattr(source.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no cap
@@ -102,19 +82,12 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
     base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
     with loading(f"the model {source.name}"):
         model = getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = (
-                False  # or bitsandbytes repacks the weights into a form with no gradient
-            )
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)
         for weight in (*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()):
             weight.requires_grad_(weight.is_floating_point())
-        if source.config.model_type == "idefics3":
-            tower = model.base_model.vision_model
-            tower.forward = partial(_once_per_image, tower)
+    patches.after_loading(model)
     return model.eval()
 
 
@@ -124,6 +97,12 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     stacks = stacks or [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+
+
+def blocks(root: nn.Module, layers: nn.ModuleList) -> list[nn.Module]:
+    """Every module under `root` that is of the same kind as one of `layers`."""
+    kinds = {type(layer) for layer in layers}
+    return [module for module in root.modules() if type(module) in kinds]
 
 
 @contextmanager

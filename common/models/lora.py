@@ -1,6 +1,6 @@
 """LoRA adapters, through peft."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +8,20 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from common import ranks
 from common.errors import import_extra, require
+from common.models import loader
 from common.models.loader import Source, loading
+from common.models.settings import Settings
+
+
+def load_adapted(source: Source, settings: Settings) -> tuple[PreTrainedModel, Callable[..., None] | None]:
+    """The model with any adapter in place, and the function that saves that adapter."""
+    check(source, settings.lora_rank)
+    four_bit = ranks.compute_dtype(settings.precision) if settings.load_in_4bit else None
+    model = loader.load(source, four_bit)
+    adapted = attach(model, source, settings.lora_rank, settings.lora_alpha)
+    return model, adapted.save_pretrained if adapted else None
 
 
 def check(source: Source, rank: int) -> None:
@@ -18,8 +30,8 @@ def check(source: Source, rank: int) -> None:
     if source.adapter:
         require(source.adapter.get("peft_type") == "LORA", f"{source.name} is a peft adapter, but not a LoRA one.")
         own = source.adapter["r"]
-        mend = f"Pass --lora-rank {own} to go on training it, or --lora-rank 0 to merge it and train all weights."
-        require(rank in (0, own), f"{source.name} is an adapter of rank {own}. {mend}")
+        fix = f"Pass --lora-rank {own} to go on training it, or --lora-rank 0 to merge it and train all weights."
+        require(rank in (0, own), f"{source.name} is an adapter of rank {own}. {fix}")
 
 
 def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | None) -> Any:

@@ -1,7 +1,9 @@
 """Split episodes into micro-batches under a token budget, as many for each rank and of like cost."""
 
+import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from common.episodes import Episode
 from common.models.packing import shared_length
@@ -13,52 +15,73 @@ ATTENTION_LENGTH = 24576
 Growth = Callable[[int, int], int]
 
 
-def _cut(
-    groups: list[list[int]], grow: Growth, rates: list[float], budget: int, cap: float
-) -> list[tuple[float, list[int]]]:
-    """Fill micro-batches in order, up to `budget` tokens and `cap` cost. Returns (cost, members) for each."""
-    parts: list[tuple[float, list[int]]] = []
-    members: list[int] = []
-    tokens, cost = 0, 0.0
+@dataclass
+class _Queue:
+    """Episodes in the order in which micro-batches take them. `groups` and `growth` count places in that order."""
 
-    def fits(more: list[int]) -> bool:
-        sizes = [grow(members[0], i) for i in more]
-        more_cost = sum(size * rates[i] for size, i in zip(sizes, more, strict=True))
-        return tokens + sum(sizes) <= budget and cost + more_cost <= cap
-
-    for group in groups:
-        for i in group:
-            # Splitting a group computes its prompt twice, so one that does not fit here starts afresh.
-            if members and not fits(group if i == group[0] else [i]):
-                parts.append((cost, members))
-                members, tokens, cost = [], 0, 0.0
-            members.append(i)
-            tokens += grow(members[0], i)
-            cost += grow(members[0], i) * rates[i]
-    return [*parts, (cost, members)] if members else parts
+    order: list[int]
+    groups: list[list[int]]  # those that should stay together
+    growth: Growth
 
 
-def _packed_sizes(episodes: Sequence[Episode]) -> tuple[list[int], list[list[int]], Growth]:
-    keys = [(list(episode.prompt.ids), episode.ids) for episode in episodes]
-    order = sorted(range(len(episodes)), key=keys.__getitem__)
+@dataclass(order=True)
+class _MicroBatch:
+    cost: float = 0.0
+    members: list[int] = field(default_factory=list)
+    tokens: int = 0
+
+
+def _packed_queue(episodes: Sequence[Episode]) -> _Queue:
+    """Sorted by their tokens, so that each episode follows the one with which it shares the most."""
+    prompts = [list(episode.prompt.ids) for episode in episodes]
+    order = sorted(range(len(episodes)), key=lambda i: (prompts[i], episodes[i].ids))
     rows = [episodes[i].sequence[:-1] for i in order]
-    # Replies that share tokens still need a prediction each, so those count too.
-    added = [
-        max(len(row) - shared_length(before, row), episodes[i].length)
-        for i, before, row in zip(order, [[], *rows], rows, strict=False)
-    ]
-    groups = [list(group) for _, group in groupby(range(len(order)), key=lambda j: keys[order[j]][0])]
-    return order, groups, lambda first, i: len(rows[i]) if i == first else added[i]
+    added = []
+    for place, row in enumerate(rows):
+        shared = shared_length(rows[place - 1], row) if place else 0
+        # Replies that share tokens still need a prediction for each, so those count too.
+        added.append(max(len(row) - shared, episodes[order[place]].length))
+    by_prompt = groupby(range(len(order)), key=lambda place: prompts[order[place]])
+    groups = [list(places) for _, places in by_prompt]
+    return _Queue(order, groups, growth=lambda first, i: len(rows[i]) if i == first else added[i])
 
 
-def _padded_sizes(episodes: Sequence[Episode], encoder: bool) -> tuple[list[int], list[list[int]], Growth]:
-    sides = [(len(e.prompt.ids), len(e.ids)) if encoder else (0, len(e.sequence) - 1) for e in episodes]
-    order = sorted(range(len(episodes)), key=lambda i: -sum(sides[i]))
-    # Every row is as wide as the widest that may follow the first.
-    widest = list(accumulate((sides[i] for i in reversed(order)), lambda a, b: (max(a[0], b[0]), max(a[1], b[1]))))[
-        ::-1
-    ]
-    return order, [[j] for j in range(len(order))], lambda first, i: sum(widest[first])
+def _padded_queue(episodes: Sequence[Episode], encoder: bool) -> _Queue:
+    """Longest first. Every row is as wide as the widest that may follow the first of its micro-batch."""
+    encoder_lengths = [len(episode.prompt.ids) if encoder else 0 for episode in episodes]
+    decoder_lengths = [len(episode.ids) if encoder else len(episode.sequence) - 1 for episode in episodes]
+    order = sorted(range(len(episodes)), key=lambda i: -(encoder_lengths[i] + decoder_lengths[i]))
+    widths = [0] * len(order)
+    encoder_width = decoder_width = 0
+    for place in reversed(range(len(order))):
+        encoder_width = max(encoder_width, encoder_lengths[order[place]])
+        decoder_width = max(decoder_width, decoder_lengths[order[place]])
+        widths[place] = encoder_width + decoder_width
+    groups = [[place] for place in range(len(order))]
+    return _Queue(order, groups, growth=lambda first, i: widths[first])
+
+
+def _fill(queue: _Queue, token_costs: list[float], budget: int, max_cost: float) -> list[_MicroBatch]:
+    """Fill micro-batches in order, each up to `budget` tokens and `max_cost`."""
+
+    def fits(batch: _MicroBatch, places: list[int]) -> bool:
+        sizes = [queue.growth(batch.members[0], place) for place in places]
+        cost = sum(size * token_costs[place] for size, place in zip(sizes, places, strict=True))
+        return batch.tokens + sum(sizes) <= budget and batch.cost + cost <= max_cost
+
+    batches: list[_MicroBatch] = []
+    for group in queue.groups:
+        for place in group:
+            # Splitting a group computes its prompt twice, so one that does not fit here starts a new micro-batch.
+            needed = group if place == group[0] else [place]
+            if not batches or not fits(batches[-1], needed):
+                batches.append(_MicroBatch())
+            batch = batches[-1]
+            batch.members.append(place)
+            size = queue.growth(batch.members[0], place)
+            batch.tokens += size
+            batch.cost += size * token_costs[place]
+    return batches
 
 
 def plan(episodes: Sequence[Episode], budget: int, ranks: int, packed: bool, encoder: bool = False) -> list[list[int]]:
@@ -67,18 +90,21 @@ def plan(episodes: Sequence[Episode], budget: int, ranks: int, packed: bool, enc
     No micro-batch passes the budget, except a single episode that is longer by itself. Empty lists bring
     the count up to a multiple of `ranks`.
     """
-    order, groups, grow = _packed_sizes(episodes) if packed else _padded_sizes(episodes, encoder)
-    rates = [1 + (len(episodes[i].prompt.ids) + len(episodes[i].ids)) / ATTENTION_LENGTH for i in order]
-    parts = _cut(groups, grow, rates, budget, float("inf"))
-    count = max(-(-len(parts) // ranks), 1) * ranks
-    if ranks > 1 and parts:
-        # Ranks wait for one another, so bisect for the lowest cap on cost that needs no more passes.
-        low, high = 0.0, max(parts)[0]
+    queue = _packed_queue(episodes) if packed else _padded_queue(episodes, encoder)
+    token_costs = [1 + len(episodes[i].sequence) / ATTENTION_LENGTH for i in queue.order]
+    batches = _fill(queue, token_costs, budget, math.inf)
+    count = max(math.ceil(len(batches) / ranks), 1) * ranks
+    if ranks > 1 and batches:
+        # Ranks wait for one another, so bisect for the lowest limit on cost that needs no more passes.
+        low, high = 0.0, max(batches).cost
         for _ in range(10):
-            trial = _cut(groups, grow, rates, budget, (low + high) / 2)
+            middle = (low + high) / 2
+            trial = _fill(queue, token_costs, budget, middle)
             if len(trial) <= count:
-                parts, high = trial, (low + high) / 2
+                batches, high = trial, middle
             else:
-                low = (low + high) / 2
+                low = middle
     # Costliest first: passes that run side by side are alike, and later ones reuse the first one's memory.
-    return [[order[j] for j in members] for _, members in sorted(parts, reverse=True)] + [[]] * (count - len(parts))
+    batches.sort(reverse=True)
+    parts = [[queue.order[place] for place in batch.members] for batch in batches]
+    return parts + [[]] * (count - len(parts))

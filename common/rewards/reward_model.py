@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from common import ranks
-from common.chat.tokenizer import Tokenizer, text_of
+from common.chat.messages import text_of
+from common.chat.tokenizer import Tokenizer
 from common.episodes import Message
 from common.errors import require
-from common.kernels.cpu import linear
-from common.models.loader import Source, avoid_cudnn_attention, loading
+from common.models import patches
+from common.models.loader import Source, loading
 from common.models.packing import padded
 
 BATCH_TOKENS = 4096
@@ -30,16 +31,16 @@ class RewardModel:
         self.tokenizer.inner.truncation_side = "left"  # the reply is at the end
         labels = self.source.config.id2label
         matches = [i for i, text in labels.items() if label.casefold() in (text.casefold(), str(i))]
-        mend = f"Choose one as model:{name}:LABEL."
+        fix = f"Choose one as model:{name}:LABEL."
         require(
-            matches or (not label and len(labels) == 1), f"{name} has the labels {', '.join(labels.values())}. {mend}"
+            matches or (not label and len(labels) == 1), f"{name} has the labels {', '.join(labels.values())}. {fix}"
         )
         self.label = matches[0] if matches else None
 
     @cached_property
     def model(self) -> Any:
         """Loaded on first use, after the checks that need no weights."""
-        avoid_cudnn_attention()
+        patches.avoid_cudnn_attention()
         options = {
             "dtype": self.dtype,
             "trust_remote_code": self.source.trust_remote_code,
@@ -51,7 +52,7 @@ class RewardModel:
         require(
             not missing, f"{self.source.name} is not a trained sequence classifier: it lacks {', '.join(missing[:3])}."
         )
-        linear.reroute(model)
+        patches.reroute(model)
         return model.eval().to(ranks.device())
 
     def _encode(self, talk: list[Message]) -> list[int]:

@@ -10,9 +10,10 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
+from common.chat.messages import as_messages
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
-from common.data.columns import as_messages, cell
+from common.data.columns import cell
 from common.data.readers import normal
 from common.episodes import Episode
 from common.errors import UserError, brief, import_extra, require

@@ -3,6 +3,9 @@
 A checkpoint is a folder `step-N`. torch.distributed.checkpoint writes the tensors, under the keys
 `weights/NAME` (trainable ones only) and `optimizer/NAME/FIELD`. `state.json` holds the format version, the
 step, the size of every other file, and whatever else the run carries.
+
+Format version 2 adds `values.pt`, for carried values that JSON would change and optimizer state that is not a
+tensor. A checkpoint that needs no such file is still written as version 1.
 """
 
 import json
@@ -21,9 +24,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 from common import ranks
 from common.console import say
 from common.errors import UserError, brief, require
-from common.run import files
+from common.run import files, values
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VALUES = "values.pt"
 _METADATA_TYPES = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
@@ -31,7 +35,7 @@ _METADATA_TYPES = {
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float32", "float64", "bfloat16", "int64"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
 }
@@ -85,6 +89,19 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def _set_aside(model: nn.Module, optimizer: torch.optim.Optimizer, carried: dict[str, Any]) -> dict[str, Any]:
+    """What neither JSON nor torch.distributed.checkpoint would give back as it was, as `SECTION/NAME/FIELD`."""
+    aside: dict[str, Any] = {}
+    for name, fields in carried.items():
+        aside |= {f"carried/{name}/{field}": x for field, x in fields.items() if not values.survives_json(x)}
+    for name, weight in _weights(model).items():
+        fields = optimizer.state.get(weight, {})
+        aside |= {f"optimizer/{name}/{field}": x for field, x in fields.items() if not isinstance(x, Tensor)}
+    for key, value in aside.items():
+        values.check_storable(key, value)
+    return aside
+
+
 def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any], keep: int) -> None:
     """Write a checkpoint for `state["step"]`, and only then delete all but the last `keep`. All ranks call it."""
     folder = root / f"step-{state['step']:06d}"
@@ -92,7 +109,12 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
     tensors = {}
     for name, weight in _weights(model).items():
         tensors[f"weights/{name}"] = weight.detach()
-        tensors |= {f"optimizer/{name}/{field}": value for field, value in optimizer.state.get(weight, {}).items()}
+        fields = optimizer.state.get(weight, {})
+        tensors |= {f"optimizer/{name}/{field}": x for field, x in fields.items() if isinstance(x, Tensor)}
+    carried = state.get("carried", {})
+    aside = _set_aside(model, optimizer, carried)
+    plain = {name: {field: x for field, x in carried[name].items() if values.survives_json(x)} for name in carried}
+    state = state | {"format_version": 2 if aside else 1, "optimizer": type(optimizer).__name__, "carried": plain}
     with files.writing(folder):
         for leftover in root.glob(".*.partial") if ranks.rank() == 0 else ():
             shutil.rmtree(leftover)
@@ -100,12 +122,13 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
         with warnings.catch_warnings(action="ignore"):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(draft))
         if ranks.rank() == 0:
+            shared = len(list(draft.iterdir())) > ranks.world_size()
+            require(shared, f"Some ranks' files are not in {draft}. All nodes must share --output-dir.")
+            if aside:
+                with (draft / VALUES).open("wb") as file:
+                    torch.save(aside, file)
             sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-            require(
-                len(sizes) > ranks.world_size(),
-                f"Some ranks' files are not in {draft}. All nodes must share --output-dir.",
-            )
-            (draft / "state.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "files": sizes} | state))
+            (draft / "state.json").write_text(json.dumps(state | {"files": sizes}))
             files.publish(folder)
             earlier = _folders(root)[: _folders(root).index(folder)]
             kept = [path for path in reversed(earlier) if _state_if_whole(path)][: keep - 1]
@@ -114,8 +137,26 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
         ranks.barrier()
 
 
-def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def _blank(field: str, saved: Any, weight: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+    """Room for one field of a weight's optimizer state, placed and sharded as the optimizer would have it."""
+    dtype = saved.properties.dtype
+    if not saved.size:
+        # Only a fused or capturable optimizer counts its steps on the weight's device.
+        on_host = field == "step" and not any(optimizer.defaults.get(name) for name in ("fused", "capturable"))
+        return torch.zeros((), dtype=dtype, device="cpu" if on_host else weight.device)
+    if saved.size == weight.shape:
+        return torch.zeros_like(weight, dtype=dtype)
+    return weight.new_zeros(saved.size, dtype=dtype)
+
+
+def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Any]]:
+    """Fill the model and the optimizer. Returns the carried values, by name and field."""
     weights = _weights(model)
+    state = json.loads((folder / "state.json").read_text())
+    carried = state.get("carried", {})
+    kinds = [kind.__name__ for kind in type(optimizer).__mro__]
+    writer = state.get("optimizer", kinds[0])
+    require(writer in kinds, f"Cannot resume: {folder} holds the state of {writer}, and this run has {kinds[0]}.")
     try:
         saved = _Reader(folder).read_metadata().state_dict_metadata
         same = {key.removeprefix("weights/") for key in saved if key.startswith("weights/")} == set(weights)
@@ -123,11 +164,14 @@ def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> No
         tensors = {f"weights/{name}": weight.detach() for name, weight in weights.items()}
         for key in saved.keys() - tensors.keys():
             _, name, field = key.split("/")
-            weight = weights[name]
-            # A fused optimizer counts its steps on the weight's device.
-            blank = torch.zeros((), device=weight.device) if field == "step" else torch.zeros_like(weight)
-            tensors[key] = optimizer.state[weight][field] = blank
+            tensors[key] = optimizer.state[weights[name]][field] = _blank(field, saved[key], weights[name], optimizer)
         with warnings.catch_warnings(action="ignore"):
             dcp.load(dict(sorted(tensors.items())), storage_reader=_Reader(folder))
+        aside = values.load(folder / VALUES) if VALUES in state["files"] else {}
     except (pickle.UnpicklingError, EOFError, OSError, CheckpointException) as error:
         raise UserError(f"Cannot load {folder}: {brief(error)}. Remove it to resume from the one before.") from None
+    for key, value in aside.items():
+        section, name, field = key.split("/")
+        fields = carried[name] if section == "carried" else optimizer.state[weights[name]]
+        fields[field] = value
+    return carried

@@ -2,12 +2,10 @@
 
 import contextlib
 import inspect
-import math
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -18,18 +16,10 @@ import tyro
 
 from common import ranks
 from common.console import printable, say
-from common.errors import UserCodeError, UserError, brief, require
+from common.errors import UserCodeError, UserError, brief
 from common.kernels.cpu import heap
 
 T = TypeVar("T")
-
-# Every number must be finite and not negative. These flags are held to more.
-POSITIVE = {
-    *("prompts_per_step", "group_size", "epochs", "minibatches", "max_turns", "eval_prompts"),
-    *("max_prompt_tokens", "max_new_tokens", "micro_batch_tokens", "sample_rows", "shard_size", "keep_checkpoints"),
-    *("temperature", "top_p", "lora_alpha", "cispo_cap", "reward_clip", "kl_target", "kl_horizon"),
-}
-AT_MOST_ONE = {"top_p", "clip_low", "gamma", "gae_lambda"}
 
 OUT_OF_MEMORY = """Out of memory. These flags help, and none of the first four changes the result:
   --micro-batch-tokens        lower it if the failure came in training
@@ -38,41 +28,6 @@ OUT_OF_MEMORY = """Out of memory. These flags help, and none of the first four c
   --parallel fsdp             shards weights and optimizer state; --cpu-offload moves them off the GPU
   --lora-rank 16              trains an adapter; --load-in-4bit shrinks the model under it
   --kl-coef 0                 builds no reference model"""
-
-
-def check_flags(flags: dict[str, Any]) -> None:
-    """Check the ranges and combinations that mean the same in every script."""
-    for name, value in flags.items():
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            flag = "--" + name.replace("_", "-")
-            require(math.isfinite(value) and value >= 0, f"{flag} must be finite and not negative, not {value}.")
-            require(value > 0 or name not in POSITIVE, f"{flag} must be greater than 0.")
-            require(value <= 1 or name not in AT_MOST_ONE, f"{flag} must be at most 1, not {value}.")
-    get = flags.get
-    fsdp, world = get("parallel") == "fsdp", ranks.world_size()
-    require(get("dataset", True), "--dataset needs at least one source.")
-    require(fsdp or not get("cpu_offload"), "--cpu-offload needs --parallel fsdp.")
-    require(fsdp or not get("shard_size"), "--shard-size needs --parallel fsdp.")
-    require(world % (get("shard_size") or 1) == 0, f"--shard-size must divide the number of ranks, {world}.")
-    require(
-        get("lora_rank") or not get("load_in_4bit"), "--load-in-4bit needs --lora-rank: 4-bit weights cannot train."
-    )
-    require(not (fsdp and get("load_in_4bit")), "--load-in-4bit does not work with --parallel fsdp. Use ddp.")
-    require(not (get("compile") and get("load_in_4bit")), "--load-in-4bit does not work with --compile.")
-    require(get("kl_coef") or not get("reference"), "--reference has no effect with --kl-coef 0. Set a coefficient.")
-    require(get("output_dir") or not get("resume"), "--resume needs the --output-dir of the run.")
-    require(all(get("stop", ())), "--stop takes strings that are not empty.")
-    if "minibatches" in flags:
-        completions = flags["prompts_per_step"] * flags["group_size"]
-        require(
-            flags["minibatches"] <= completions, f"--minibatches must not exceed a step's {completions} completions."
-        )
-
-
-def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, **more: Any) -> T:
-    """Call `make`, and fill each of its keyword-only parameters from the flag of the same name."""
-    names = [p.name for p in inspect.signature(make).parameters.values() if p.kind == p.KEYWORD_ONLY]
-    return make(*arguments, **{name: flags[name] for name in names if name in flags} | more)
 
 
 def _fail(message: str) -> NoReturn:
@@ -103,6 +58,15 @@ def _describe(error: Exception) -> str:
     return "".join(traceback.format_exception(error))
 
 
+def _own_flags_first(flags: Any) -> Any:
+    """A dataclass lists inherited fields first, and --help would bury the algorithm's under them."""
+    scripts = [kind for kind in flags.__mro__ if not kind.__module__.startswith("common.")]
+    own = {name for kind in scripts for name in inspect.get_annotations(kind)}
+    ordered = sorted(flags.__dataclass_fields__.items(), key=lambda field: field[0] not in own)
+    flags.__dataclass_fields__ = dict(ordered)
+    return flags
+
+
 def _rehearsal() -> contextlib.AbstractContextManager[Any]:
     from common.run import rehearsal
 
@@ -118,11 +82,10 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
     try:
         ranks.start()
         try:
-            args: Any = tyro.cli(flags, console_outputs=ranks.rank() == 0)
+            args = tyro.cli(_own_flags_first(flags), console_outputs=ranks.rank() == 0)
         except SystemExit:
             ranks.barrier()  # lets rank 0 finish its message
             raise
-        check_flags(asdict(args))
         with _rehearsal() if ranks.REHEARSAL else contextlib.nullcontext():
             main(args)
     except KeyboardInterrupt:

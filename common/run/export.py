@@ -21,8 +21,8 @@ def _model_card(policy: Policy, config: dict[str, Any], figures: dict[str, Any])
         header["base_model"] = base
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
-        f"# A policy trained with {script.upper()}",
-        f"plainrl's `{script}.py` trained this {'LoRA adapter' if policy.save_adapter else 'model'}.",
+        f"# A policy trained with {script}.py",
+        f"`{script}.py` trained this {'LoRA adapter' if policy.save_adapter else 'model'}, with plainrl.",
         *(["## Last evaluation", code_block(json.dumps(figures, indent=2))] if figures else []),
         "## Settings",
         code_block(json.dumps(config, indent=2)),

@@ -20,8 +20,8 @@ def writing(what: Path) -> Iterator[None]:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         # torch.save hides a failed write behind a complaint about the file's position.
         reason = "the file system took only part of it" if "unexpected pos" in str(cause) else brief(cause)
-        mend = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
-        raise UserError(f"Cannot write {what}: {reason}. {mend}") from None
+        fix = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
+        raise UserError(f"Cannot write {what}: {reason}. {fix}") from None
 
 
 def sync(path: Path) -> None:

@@ -2,41 +2,33 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import signal
 import sys
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, fields, is_dataclass
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from common import ranks
 from common.console import say
 from common.errors import UserError, import_extra, require
+from common.flags import fixed_flags, spelled
 from common.policy import Policy
 from common.run import checkpoints, files
 from common.run.export import export
+from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
-from common.run.metrics import Meter
+from common.run.metrics import Meter, now
 
 OWN_FILES = ("config.json", "checkpoints", "model", *JOURNALS)
-# A checkpoint means nothing under other values of these flags.
-FIXED_FLAGS = (
-    "lora_rank",
-    "lora_alpha",
-    "load_in_4bit",
-    "train_layers",
-    "value_layers",
-    "reference",
-    "teacher",
-    "seed",
-)
 
 
 def _versions() -> dict[str, str]:
@@ -45,6 +37,13 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions | {"torch": str(torch.__version__)}  # the package's metadata may leave out the build, as +cu130
+
+
+def _fields_of(name: str, value: Any) -> dict[str, Any]:
+    require(
+        is_dataclass(value), f"A checkpoint cannot hold `{name}`. Give run.start a dataclass that has it as a field."
+    )
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 class Run:
@@ -64,6 +63,9 @@ class Run:
         save_rollouts: bool = False,
         profile: bool = False,
         track: bool = False,
+        script_file: Path | None = None,
+        fixed_flags: Collection[str] = (),
+        meter_type: type[Meter] = Meter,
     ) -> None:
         """Check the folder. Nothing is written before `start`, so a mistyped flag leaves nothing behind."""
         self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
@@ -76,12 +78,34 @@ class Run:
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
         self.signal = 0
+        self.fixed_flags, self.meter_type = fixed_flags, meter_type
+        self.script_text = script_file.read_bytes() if script_file else None
+        self._noted: set[str] = set()
         if track:
             import_extra("wandb", "wandb", "--track")
         require(self.folder.is_dir() or not self.folder.exists(), f"--output-dir {self.folder} is a file.")
         self._refuse_overwrite()
         if any((self.folder / name).exists() for name in OWN_FILES):
             self._read_previous()
+
+    @classmethod
+    def from_flags(cls, script_file: str, args: RunFlags, *, steps: int) -> Self:
+        """A run that is named after the script's `__file__`, and keeps a copy of it."""
+        return cls(
+            Path(script_file).stem,
+            asdict(args),
+            output_dir=args.output_dir,
+            steps=steps,
+            resume=args.resume,
+            save_every=args.save_every,
+            keep_checkpoints=args.keep_checkpoints,
+            eval_every=args.eval_every,
+            save_rollouts=getattr(args, "save_rollouts", False),  # an offline script has none
+            profile=args.profile,
+            track=args.track,
+            script_file=Path(script_file),
+            fixed_flags=fixed_flags(type(args)),
+        )
 
     def _refuse_overwrite(self) -> None:
         used = any((self.folder / name).exists() for name in OWN_FILES)
@@ -94,17 +118,19 @@ class Run:
             self.started = datetime.fromisoformat(self.previous["started"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
-        for name in ("script", *FIXED_FLAGS):
-            before, now = self.previous.get(name), self.config.get(name)
-            label = "the script" if name == "script" else "--" + name.replace("_", "-")
-            require(
-                before == now or name not in self.previous, f"Cannot resume: {label} was {before}, and is now {now}."
-            )
+        # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
+        kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
+        renamed = self.script_text and not kept_script and self.previous.keys() - {"fingerprints"} <= self.config.keys()
+        for name in self.fixed_flags if renamed else ("script", *self.fixed_flags):
+            before, today = self.previous.get(name), self.config.get(name)
+            label = "the script" if name == "script" else spelled(name)
+            same = before == today or name not in self.previous
+            require(same, f"Cannot resume: {label} was {before}, and is now {today}.")
         changes = [
-            f"--{name.replace('_', '-')} {self.previous[name]} -> {value}"
+            f"{spelled(name)} {self.previous[name]} -> {value}"
             for name, value in self.config.items()
             if self.previous.get(name, value) != value
-            and name not in ("resume", "versions", "world_size", "output_dir")
+            and name not in ("script", "resume", "versions", "world_size", "output_dir")
         ]
         if changes:
             say("Flags that differ from the earlier run: " + "; ".join(changes))
@@ -131,10 +157,22 @@ class Run:
             pass  # some network file systems have no locks
         self._refuse_overwrite()
 
+    def _keep_script(self, step: int) -> None:
+        """Copy the script into the folder. If it has been edited since, the earlier copies stay too."""
+        name = self.config["script"]
+        copies = [*self.folder.glob(f"{glob.escape(name)}.py")]
+        copies += sorted(self.folder.glob(f"{glob.escape(name)}.from-step-*.py"))
+        if self.script_text is None or (copies and copies[-1].read_bytes() == self.script_text):
+            return
+        path = self.folder / (f"{name}.from-step-{step:06d}.py" if copies else f"{name}.py")
+        path.write_bytes(self.script_text)
+        if copies:
+            say(f"The script differs from {copies[-1]}, and is kept as {path.name}.")
+
     def start(self, policy: Policy, optimizer: torch.optim.Optimizer, **carried: Any) -> int:
         """Open the folder and load its newest checkpoint, if any. Returns the number of steps already made.
 
-        `carried` are dataclasses of plain values that checkpoints are to hold as well.
+        `carried` are dataclasses whose fields checkpoints are to hold as well.
         """
         self.policy, self.optimizer, self.carried = policy, optimizer, carried
         self.identify(model=policy.fingerprint)
@@ -149,15 +187,16 @@ class Run:
         self.first = state["step"] + 1
         same = len(set(ranks.gather([self.first]))) == 1
         require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
-        mend = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
+        fix = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
         require(
             state["step"] <= self.steps,
-            f"The run has made {state['step']} steps, more than --steps {self.steps}. {mend}",
+            f"The run has made {state['step']} steps, more than --steps {self.steps}. {fix}",
         )
         if found:
-            checkpoints.load(found[0], policy, optimizer)
-            for name, fields in state["carried"].items():
-                vars(carried[name]).update(fields)
+            for name, values in checkpoints.load(found[0], policy, optimizer).items():
+                require(name in carried, f"Cannot resume: {found[0]} carries `{name}`, and this script does not.")
+                for field, value in values.items():
+                    object.__setattr__(carried[name], field, value)  # even if the dataclass is frozen
             say(f"Resuming after step {state['step']}, from {found[0]}.")
         if policy.settings.longest - 1 > policy.budget:
             say(f"An episode longer than the {policy.budget} of --micro-batch-tokens will get a pass of its own.")
@@ -165,6 +204,7 @@ class Run:
             with files.writing(self.folder):
                 files.draft_of(self.folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
                 files.publish(self.folder / "config.json")
+                self._keep_script(self.first)
                 self.logs = Logs(self.folder, state["step"], self.steps, state["journals"])
             if self.track:
                 self.logs.track(self.config)
@@ -184,12 +224,15 @@ class Run:
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[Meter]:
         """Yields the step's meter. Afterwards: log, save if that is due, and exit if a signal came."""
-        meter = Meter()
+        meter = self.meter_type()
         # The second step is the first that is typical.
         tracing = self.profile and step == min(self.first + 1, self.steps)
         try:
             with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
+                start = now()
                 yield meter
+                if meter.episodes:
+                    meter.values.setdefault("time/step", now() - start - meter.values.get("time/eval", 0))
             self._end_step(step, meter, profiler)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
@@ -197,6 +240,10 @@ class Run:
 
     def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
         values = meter.result()
+        for note in meter.notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                say(note)
         with files.writing(self.folder):
             if profiler:
                 profiler.export_chrome_trace(str(self.folder / f"trace-rank{ranks.rank()}.json"))
@@ -204,11 +251,13 @@ class Run:
                 if self.save_rollouts and step:
                     self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
                 self.logs.write(step, values, meter.episodes, meter.held_out)
+                if step:
+                    self.logs.count_idle(meter.idle)
         stop = max(ranks.gather([self.signal]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
             with files.writing(self.folder):
                 state: dict[str, Any] = {"step": step, "journals": self.logs.sync() if self.logs else {}}
-            state["carried"] = {name: asdict(value) for name, value in self.carried.items()}
+            state["carried"] = {name: _fields_of(name, value) for name, value in self.carried.items()}
             checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
         if stop and step < self.steps:
             say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")

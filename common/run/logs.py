@@ -15,16 +15,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 from tqdm import tqdm
 
-from common.chat.tokenizer import text_of
+from common.chat.messages import as_messages, text_of
 from common.console import code_block, say
-from common.data.columns import as_messages
 from common.episodes import Episode
 from common.errors import import_extra
 from common.run import files
 
 JOURNALS = ("metrics.jsonl", "rollouts.jsonl")
 SAMPLES = 4
-QUIET_STEPS = 5  # this many steps in a row without an advantage earn a warning
+QUIET_STEPS = 5  # this many steps in a row without a learning signal earn a warning
 ON_THE_BAR = {
     "reward/mean": "reward={:.3f}",
     "length/mean": "length={:.0f}",
@@ -149,11 +148,12 @@ class Logs:
         self.bar.update()
         if values.get("skipped_updates"):
             say(f"Warning: step {step} had a gradient that was not finite, and did not apply it.")
-        silent = not (values.get("advantage/min") or values.get("advantage/max"))
-        self.quiet_steps = self.quiet_steps + 1 if silent else 0
+
+    def count_idle(self, idle: bool) -> None:
+        self.quiet_steps = self.quiet_steps + 1 if idle else 0
         if self.quiet_steps == min(QUIET_STEPS, self.steps):
-            cause = "Check the reward against the samples, or use easier prompts or larger groups."
-            say(f"Warning: no learning signal, as every advantage of the last {self.quiet_steps} steps was 0. {cause}")
+            fix = "Check the reward against the samples, or use easier prompts or larger groups."
+            say(f"Warning: no learning signal in the last {self.quiet_steps} steps. {fix}")
 
     def sync(self) -> dict[str, int]:
         """Make the journals durable. Returns their sizes."""

@@ -4,8 +4,10 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +15,10 @@ from torch import Tensor
 from common import ranks
 from common.episodes import Episode
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-def _now() -> float:
+
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -31,6 +35,9 @@ class Meter:
         self.values: dict[str, float] = {}
         self.episodes: Sequence[Episode] = ()
         self.held_out: Sequence[Episode] = ()
+        self.idle = False  # the script sets it for a step with no learning signal. Several in a row earn a warning
+        self.notes: list[str] = []  # each is printed once in a run
+        self._timing: list[str] = []
         self._sums: dict[str, tuple[Tensor, int]] = {}
 
     def set(self, values: Mapping[str, float | Tensor]) -> None:
@@ -53,11 +60,23 @@ class Meter:
         """Add this rank's value to a sum over all passes and ranks."""
         self._sums[name] = (value.detach().double() + self._sums.get(name, (0, 0))[0], int(ranks.rank() == 0))
 
+    def gradient(self, norm: Tensor, learning_rate: float) -> None:
+        """Record one optimizer step, which was skipped if the gradient's norm is not finite."""
+        self.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
+        self.set({"learning_rate": learning_rate})
+
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:
-        start = _now()
-        yield
-        self.values[f"time/{phase}"] = self.values.get(f"time/{phase}", 0.0) + _now() - start
+        if phase in self._timing:  # a caller is counting these seconds already
+            yield
+            return
+        self._timing.append(phase)
+        start = now()
+        try:
+            yield
+        finally:
+            self._timing.remove(phase)
+        self.values[f"time/{phase}"] = self.values.get(f"time/{phase}", 0.0) + now() - start
 
     def describe(self, episodes: Sequence[Episode], held_out: bool = False) -> None:
         """Record the rewards and lengths of all ranks' episodes, and keep them for the logs."""
@@ -77,8 +96,7 @@ class Meter:
         self.episodes = episodes
         self.set({"completion_tokens": int(lengths.sum())})
         if logps := [logp for episode in episodes for logp in episode.sampler_logps]:
-            # What stands if no token is trained on: the sampler's estimate, and a policy that did not move.
-            self.set({"entropy": -sum(logps) / len(logps), "ratio": 1.0, "clip_fraction": 0.0})
+            self.set({"entropy": -sum(logps) / len(logps)})  # the sampler's estimate, which stands if none is trained
 
     def result(self) -> dict[str, float]:
         """All figures, over all ranks. All ranks must call it."""
@@ -91,3 +109,15 @@ class Meter:
         if "time/step" in values:
             values["tokens_per_second"] = values["completion_tokens"] / values["time/step"]
         return values
+
+
+def timed(function: Function) -> Function:
+    """Record a function's seconds as `time/NAME`, in the meter among its arguments."""
+
+    @wraps(function)
+    def with_time(*arguments: Any, **named: Any) -> Any:
+        meter = next((x for x in (*arguments, *named.values()) if isinstance(x, Meter)), None) or Meter()
+        with meter.time(function.__name__):
+            return function(*arguments, **named)
+
+    return cast(Function, with_time)

@@ -13,12 +13,13 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import brief, require
-from common.kernels import attention
 from common.kernels.attention import PackedLayout
+from common.models import patches
 from common.models.loader import LogitTransform, Source
 from common.models.packing import merge, pack, pad
-from common.models.padded import PaddedDecoder, decoder_start, image_inputs, logits_and_hidden
+from common.models.padded import decoder_start, image_inputs, logits_and_hidden
 from common.sampling.decoding import SharedDecoder
+from common.sampling.padded_decoding import PaddedDecoder
 
 NEW_TOKENS = 3
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
@@ -106,7 +107,7 @@ class Probe:
         if reason := self._obstacle(longest):
             return reason
         original = self.model.config._attn_implementation
-        attention.install(self.model)
+        patches.install(self.model)
         reason = self._mismatch(
             self.tolerance, self._packed, lambda: self._decode(lambda e: SharedDecoder(self.model, e, NEW_TOKENS, 64))
         )

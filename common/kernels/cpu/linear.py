@@ -35,7 +35,7 @@ def _fast(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @cache
-def _register_for_compiling() -> None:
+def register_for_compiling() -> None:
     """The compiler can follow neither C nor oneDNN with changing weights, so hide both in an operator of our own."""
     operator = torch.library.custom_op("plainrl::product", _multiply, mutates_args=())
     operator.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
@@ -97,26 +97,6 @@ class FastConv1D(Conv1D):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.packed(x) if self.packed and self.packed.takes(x) else _forward(x, self.weight.T, self.bias)
-
-
-def reroute(model: nn.Module) -> None:
-    """Reroute the model's linear layers. Its parameters and their names stay as they are."""
-    _register_for_compiling()
-    faster: dict[type, type] = {nn.Linear: FastLinear, Conv1D: FastConv1D}
-    for module in model.modules():
-        if ENABLED and type(module) in faster:
-            module.__class__ = faster[type(module)]
-
-
-def halve_weights(frozen: nn.Module) -> None:
-    """Store matrices in bfloat16 wherever that changes no value, as with a checkpoint that was published in it."""
-    for layer in frozen.modules():
-        if type(layer) is FastLinear and layer.weight.dtype == torch.float32:
-            half = layer.weight.bfloat16()
-            if torch.equal(half.float(), layer.weight):
-                del layer.weight
-                layer.__class__ = HalvedLinear
-                layer.stored = nn.Parameter(half, requires_grad=False)
 
 
 @contextmanager

@@ -1,15 +1,9 @@
-"""Llama's normalisation and gated MLP through pointwise.c, which is faster and keeps a third less for the gradient.
+"""Llama's normalisation and gated MLP through pointwise.c."""
 
-transformers copies these two modules into many models. Only those whose code is the very same are touched.
-"""
-
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from torch import Tensor
 
 from common.kernels.cpu import linear, native
 
@@ -58,7 +52,7 @@ class _GatedProduct(torch.autograd.Function):
         return grad_gates, grad_values, linear.weight_gradient(grad, gated) if ctx.needs_input_grad[2] else None
 
 
-def _norm_forward(norm: Any, x: Tensor) -> Tensor:
+def norm_forward(norm: Any, x: Tensor) -> Tensor:
     weight = norm.weight
     if torch.compiler.is_compiling() or not linear.applies(x, weight) or x.shape[-1:] != weight.shape:
         return type(norm).forward(norm, x)
@@ -66,7 +60,7 @@ def _norm_forward(norm: Any, x: Tensor) -> Tensor:
     return run(x.contiguous(), weight, float(norm.variance_epsilon))
 
 
-def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
+def mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     down = mlp.down_proj
     plain = isinstance(down, linear.FastLinear) and down.bias is None  # an adapter is not
     if torch.compiler.is_compiling() or not plain or not linear.applies(x, x):
@@ -74,18 +68,3 @@ def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     gates, values = mlp.gate_proj(x).contiguous(), mlp.up_proj(x).contiguous()
     assert gates.shape == values.shape and gates.dtype == values.dtype == torch.float32
     return _GatedProduct.apply(gates, values, down.weight) if torch.is_grad_enabled() else down(_gate(gates, values))
-
-
-def _same_code(module: nn.Module, original: type[nn.Module]) -> bool:
-    codes = [getattr(kind.forward, "__code__", None) for kind in (type(module), original)]
-    ours, theirs = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
-    return ours == theirs and "forward" not in vars(module)
-
-
-def fuse(model: nn.Module) -> None:
-    """Reroute the modules of a model whose linear layers are rerouted already."""
-    for module in model.modules() if native.library() else ():
-        if _same_code(module, LlamaRMSNorm):
-            module.forward = partial(_norm_forward, module)
-        elif _same_code(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
-            module.forward = partial(_mlp_forward, module)

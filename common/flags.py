@@ -1,0 +1,54 @@
+"""A flag's type carries its range, and whether it may change when a run resumes. A plain type carries neither.
+
+temperature: Positive[float] = 1.0  # this comment is the flag's help
+seed: Fixed[NonNegative[int]] = 0
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from common.errors import require
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Range:
+    holds: Callable[[float], bool]
+    words: str
+
+
+NonNegative = Annotated[T, Range(lambda x: 0 <= x < math.inf, "finite and not negative")]
+Positive = Annotated[NonNegative[T], Range(lambda x: x > 0, "greater than 0")]
+AtMostOne = Annotated[NonNegative[T], Range(lambda x: x <= 1, "at most 1")]
+Fixed = Annotated[T, "fixed"]  # a checkpoint means nothing under another value
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _marks(flags: type) -> dict[str, tuple[Any, ...]]:
+    hints = get_type_hints(flags, include_extras=True)
+    return {name: getattr(hint, "__metadata__", ()) for name, hint in hints.items()}
+
+
+def fixed_flags(flags: type) -> list[str]:
+    return [name for name, marks in _marks(flags).items() if "fixed" in marks]
+
+
+def check_ranges(flags: type, values: Mapping[str, Any]) -> None:
+    for name, marks in _marks(flags).items():
+        value = values.get(name)
+        for mark in marks:
+            if isinstance(mark, Range) and value is not None:
+                require(mark.holds(value), f"{spelled(name)} must be {mark.words}, not {value}.")
+
+
+@dataclass(kw_only=True)
+class Flags:
+    def check(self) -> None:
+        """Refuse values out of range. Subclasses add the combinations that cannot work."""
+        check_ranges(type(self), vars(self))

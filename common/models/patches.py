@@ -1,0 +1,156 @@
+"""Every change that plainrl makes to a stock model, and why. LoRA's layers are peft's doing, in lora.py.
+
+No change here renames a trainable weight, so checkpoints and exports do not depend on them.
+"""
+
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import transformers.integrations.moe  # noqa: F401 (it defines the second of GROUPED_PRODUCTS)
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
+
+from common import ranks
+from common.kernels import attention
+from common.kernels.cpu import linear, native, pointwise
+from common.models.settings import Settings
+
+# The products of a mixture of experts. They run in the type of their weights, whatever autocast says.
+GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+
+
+def after_loading(model: PreTrainedModel) -> None:
+    avoid_cudnn_attention()
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or bitsandbytes repacks the weights into a form that has no gradient.
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    if model.config.model_type == "idefics3":
+        tower = model.base_model.vision_model
+        tower.forward = partial(_once_per_image, tower)
+
+
+def avoid_cudnn_attention() -> None:
+    """From Hopper on, torch prefers cuDNN, which plans anew for each shape. Nearly every pass here has a new one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask: Tensor, **options: Any) -> Any:
+    """A group's rows all hold the same image, and SmolVLM's tower costs more than its language model."""
+    distinct: list[int] = []
+    places = []
+    for i in range(len(pixel_values)):
+        same = (j for j in distinct if all(torch.equal(x[i], x[j]) for x in (patch_attention_mask, pixel_values)))
+        first = next(same, i)
+        if first == i:
+            distinct.append(i)
+        places.append(distinct.index(first))
+    output = type(tower).forward(tower, pixel_values[distinct], patch_attention_mask[distinct], **options)
+    output.last_hidden_state = output.last_hidden_state[places]
+    return output
+
+
+def install(model: PreTrainedModel) -> None:
+    """Hand attention to the `layout=` argument of the forward pass, so that sequences can share their prefixes."""
+    AttentionInterface.register("plainrl", attention.through_layout)
+    model.set_attn_implementation("plainrl")
+
+
+def speed_up(model: PreTrainedModel, layers: nn.Module, settings: Settings, frozen: bool) -> None:
+    """The changes below, as far as they suit the device and the settings."""
+    dtype = ranks.compute_dtype(settings.precision)
+    if dtype != torch.float32:
+        extend_autocast(model, dtype)
+    if settings.fast_path and ranks.platform() == "cpu":
+        reroute(model)
+        if not settings.compile:  # the compiler fuses these itself, and would compile each layer anew
+            fuse(model)
+    if frozen or settings.lora_rank:
+        shrink_frozen(layers, dtype)
+    if frozen:
+        halve_weights(layers)
+
+
+@cache
+def _autocast_grouped_products(device_type: str) -> None:
+    for name in GROUPED_PRODUCTS:
+        torch.library.register_autocast(name, device_type, torch.bfloat16)
+
+
+def _cast_input(dtype: torch.dtype, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0].to(dtype)
+
+
+def extend_autocast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Autocast reaches neither experts nor 4-bit layers, whose results would stay float32."""
+    _autocast_grouped_products(ranks.device().type)
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":  # it answers in the type of its input
+            module.register_forward_pre_hook(partial(_cast_input, dtype))
+
+
+def reroute(model: nn.Module) -> None:
+    """On an x86 CPU, our float32 products are up to twice as fast as torch's default ones."""
+    linear.register_for_compiling()
+    faster: dict[type, type] = {nn.Linear: linear.FastLinear, Conv1D: linear.FastConv1D}
+    for module in model.modules():
+        if linear.ENABLED and type(module) in faster:
+            module.__class__ = faster[type(module)]
+
+
+def _same_code(module: nn.Module, original: type[nn.Module]) -> bool:
+    codes = [getattr(kind.forward, "__code__", None) for kind in (type(module), original)]
+    ours, theirs = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
+    return ours == theirs and "forward" not in vars(module)
+
+
+def fuse(model: nn.Module) -> None:
+    """After `reroute`, run Llama's norm and gated MLP in C, which keeps a third less for the backward pass.
+
+    transformers copies these two modules into many models. Only those whose code is the very same are touched.
+    """
+    for module in model.modules() if native.library() else ():
+        if _same_code(module, LlamaRMSNorm):
+            module.forward = partial(pointwise.norm_forward, module)
+        elif _same_code(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
+            module.forward = partial(pointwise.mlp_forward, module)
+
+
+def shrink_frozen(layers: nn.Module, dtype: torch.dtype) -> None:
+    """Store frozen matrices in the compute type, to which every pass would round them anyway."""
+    for module in layers.modules():
+        plain = type(module) in (nn.Linear, linear.FastLinear)
+        for weight in module.parameters(recurse=False):
+            experts = weight.ndim == 3 and hasattr(module, "num_experts")
+            if (plain or experts) and not weight.requires_grad:
+                weight.data = weight.data.to(dtype)
+
+
+def halve_weights(frozen: nn.Module) -> None:
+    """Store matrices in bfloat16 wherever that changes no value, as with a checkpoint that was published in it."""
+    for layer in frozen.modules():
+        if type(layer) is linear.FastLinear and layer.weight.dtype == torch.float32:
+            half = layer.weight.bfloat16()
+            if torch.equal(half.float(), layer.weight):
+                del layer.weight
+                layer.__class__ = linear.HalvedLinear
+                layer.stored = nn.Parameter(half, requires_grad=False)
+
+
+def wrap_blocks(blocks: Iterable[nn.Module], compiled: bool, checkpointed: bool) -> None:
+    """Compile the layers, or compute them again in the backward pass. A wrapping module would rename their weights."""
+    for block in blocks:
+        forward: Any = type(block).forward
+        if compiled:
+            forward = torch.compile(forward, dynamic=True)
+        if checkpointed:
+            # transformers' own switch works only in training mode, which would bring dropout back.
+            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+        if compiled or checkpointed:
+            block.forward = partial(forward, block)

@@ -1,0 +1,48 @@
+"""How a policy is loaded and run."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, Protocol, Self
+
+from common.errors import require
+from common.flags import Fixed, Flags, NonNegative, Positive
+
+
+@dataclass(kw_only=True)
+class PolicyFlags(Flags):
+    lora_rank: Fixed[NonNegative[int]] = 0  # train a LoRA adapter of this rank; 0 trains all weights
+    lora_alpha: Fixed[Positive[float | None]] = None  # the adapter is scaled by alpha over rank; by default by 2
+    load_in_4bit: Fixed[bool] = False  # hold the model under the adapter in 4 bits (QLoRA)
+    micro_batch_tokens: Positive[int | None] = None  # in a pass; by default the longest prompt + 4096 (768 on a CPU)
+    activation_checkpointing: bool = False  # compute each layer again in the backward pass
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
+    fast_path: bool = True  # use packed rows and shared prompts where the model allows
+    compile: bool = False  # compile the layers and the decode step
+
+    def check(self) -> None:
+        super().check()
+        if self.load_in_4bit:
+            require(self.lora_rank, "--load-in-4bit needs --lora-rank: 4-bit weights cannot train.")
+            require(not self.compile, "--load-in-4bit does not work with --compile.")
+
+
+class Lengths(Protocol):
+    longest: int
+    longest_prompt: int
+
+
+@dataclass(kw_only=True, unsafe_hash=True)
+class Settings(PolicyFlags):
+    longest: int  # the most tokens that an episode can have
+    longest_prompt: int = 0
+    temperature: float = 1.0
+    unread_log_prob: float = 0.0  # what `log_probs` gives for episodes that it is told to leave out
+
+    @classmethod
+    def from_flags(cls, args: PolicyFlags, task: Lengths, *, temperature: float) -> Self:
+        return cls(
+            longest=task.longest,
+            longest_prompt=task.longest_prompt,
+            temperature=temperature,
+            unread_log_prob=float("nan"),
+            **{flag.name: getattr(args, flag.name) for flag in fields(PolicyFlags)},
+        )

@@ -1,0 +1,47 @@
+"""The flags that a script inherits. Each group is declared beside the code that reads it."""
+
+from dataclasses import dataclass
+
+from common import ranks
+from common.data.prompts import DataFlags
+from common.errors import require
+from common.flags import Flags, NonNegative, Positive
+from common.models.settings import PolicyFlags
+from common.task import TaskFlags
+
+
+@dataclass(kw_only=True)
+class RunFlags(Flags):
+    output_dir: str | None = None  # by default a new folder under runs/
+    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
+    save_every: NonNegative[int] = 50  # steps between checkpoints; the last step always has one
+    keep_checkpoints: Positive[int] = 2  # older ones are deleted
+    eval_every: NonNegative[int] = 20  # steps between evaluations, beside the first and the last
+    track: bool = False  # mirror the metrics to Weights & Biases
+    profile: bool = False  # write a torch profiler trace of one step
+
+    def check(self) -> None:
+        super().check()
+        require(self.output_dir or not self.resume, "--resume needs the --output-dir of the run.")
+
+
+@dataclass(kw_only=True)
+class OfflineFlags(RunFlags, PolicyFlags, DataFlags):
+    """For a script that reads scored completions."""
+
+
+@dataclass(kw_only=True)
+class OnlineFlags(RunFlags, TaskFlags):
+    """For a script that samples and scores its own."""
+
+    save_rollouts: bool = False  # write every group to rollouts.jsonl
+
+
+def check_sharding(parallel: str, shard_size: int | None, cpu_offload: bool, load_in_4bit: bool) -> None:
+    world = ranks.world_size()
+    if parallel == "fsdp":
+        require(world % (shard_size or 1) == 0, f"--shard-size must divide the number of ranks, {world}.")
+        require(not load_in_4bit, "--load-in-4bit does not work with --parallel fsdp. Use ddp.")
+    else:
+        require(not cpu_offload, "--cpu-offload needs --parallel fsdp.")
+        require(not shard_size, "--shard-size needs --parallel fsdp.")
