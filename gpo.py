@@ -22,7 +22,7 @@ Shapes: G completions in a group, B in the step, N tokens in the step, n in one 
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -30,67 +30,45 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import ranks
-from common.chat.tokenizer import Tokenizer
-from common.data.groups import Group, OfflineTask
-from common.data.prompts import PromptFormat
+from common import Group, Meter, OfflineFlags, OfflineTask, Run, check_sharding, launch, ranks, timed
 from common.episodes import Episode, token_owners
-from common.models.loader import Source
+from common.errors import require
+from common.flags import Fixed, NonNegative, Positive
 from common.policy import Policy, Scorer, Settings
-from common.run.cli import launch, with_flags
-from common.run.lifecycle import Run
-from common.run.metrics import Meter
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(OfflineFlags):
     """Train a language model with GPO, on scored groups, preference pairs, flat scored rows or saved rollouts."""
 
+    # The objective
     loss_type: Literal["probability", "log_probability"] = "probability"  # what the advantage multiplies
-    kl_coef: float = 0.0  # weight of the KL to the reference; 0 builds no reference
+    kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
+    reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
 
-    steps: int = 30  # batches in the whole run; 0 only evaluates
-    prompts_per_step: int = 8  # groups, over all ranks
-    learning_rate: float = 1e-5  # AdamW's peak rate
+    # Data
+    prompts_per_step: Positive[int] = 8  # groups, over all ranks
+    max_new_tokens: Positive[int] = 1024  # longer completions are cut, and get no end token
+    seed: Fixed[NonNegative[int]] = 0  # decides the order of the groups
+
+    # Training
+    steps: NonNegative[int] = 30  # batches in the whole run; 0 only evaluates
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: int = 0  # steps over which the rate rises to its peak
-    weight_decay: float = 0.0  # AdamW's decoupled decay
-    max_grad_norm: float = 1.0  # the gradient is clipped to this norm; 0 does not clip
-
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
-    reference: str | None = None  # the KL's reference model; by default the starting policy
-    lora_rank: int = 0  # train a LoRA adapter of this rank; 0 trains all weights
-    lora_alpha: float | None = None  # the adapter is scaled by alpha over rank; by default by 2
-    load_in_4bit: bool = False  # hold the model under the adapter in 4 bits (QLoRA)
-    chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
-    processor_options: str = ""  # JSON options for an image-text model's processor
-    trust_remote_code: bool = False  # run Python code that comes with a model
-
-    dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, files, or hub ids as ID[:CONFIG[:SPLIT]]
-    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
-    prompt: str | None = None  # a template over columns, such as "Solve: {question}"
-    system_prompt: str | None = None  # a system message for every prompt
-    max_prompt_tokens: int = 1024  # longer prompts are dropped
-    max_new_tokens: int = 1024  # longer completions are cut, and get no end token
-
-    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
+    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
-    shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
+    shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
     cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
-    activation_checkpointing: bool = False  # compute each layer again in the backward pass
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
-    fast_path: bool = True  # use packed rows and shared prompts where the model allows
-    compile: bool = False  # compile the layers
 
-    seed: int = 0  # decides the order of the groups
-    output_dir: str | None = None  # by default a new folder under runs/
-    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
-    save_every: int = 50  # steps between checkpoints; the last step always has one
-    keep_checkpoints: int = 2  # older ones are deleted
-    eval_every: int = 20  # steps between evaluations, beside the first and the last
-    eval_prompts: int | None = None  # evaluate on no more than this many
-    track: bool = False  # mirror the metrics to Weights & Biases
-    profile: bool = False  # write a torch profiler trace of one step
+    def check(self) -> None:
+        super().check()
+        check_sharding(self.parallel, self.shard_size, self.cpu_offload, self.load_in_4bit)
+        require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
+
+
+# --- The objective ----------------------------------------------------------------------------------------------------
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -113,6 +91,7 @@ class Experience:
     tokens: dict[str, Tensor]  # [N] each; the loss gets slices of them as keyword arguments
 
 
+@timed
 def prepare(reference: Scorer | None, groups: Sequence[Group], meter: Meter) -> Experience:
     """From scored groups to the inputs of the loss."""
     episodes = [episode for group in groups for episode in group]
@@ -125,10 +104,16 @@ def prepare(reference: Scorer | None, groups: Sequence[Group], meter: Meter) -> 
     tokens = {name: flat.to(ranks.device()) for name, flat in tokens.items()}
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes)
-    meter.spread("advantage", advantages)
-    meter.set({"constant_groups": sum(not group.any() for group in by_group) / len(groups)})
-    # With no other term in the loss, a completion without an advantage can be skipped and nothing changes.
-    return Experience(episodes, [i for i in range(len(episodes)) if advantages[i] or reference], tokens)
+    skip_zeros = SKIP_ZERO_ADVANTAGE and not reference
+    useful = [i for i in range(len(episodes)) if advantages[i] or not skip_zeros]
+    experience = Experience(episodes, useful, tokens)
+    report(experience, by_group, meter)
+    return experience
+
+
+# A completion whose advantage is 0 gets no gradient from the loss below, so `prepare` leaves it out and saves its work.
+# Set this to False if you add a term that needs no advantage, such as an entropy bonus.
+SKIP_ZERO_ADVANTAGE = True
 
 
 def gpo_loss(
@@ -143,6 +128,9 @@ def gpo_loss(
         stats["kl"] = gap.expm1() - gap  # k3
         loss = loss + args.kl_coef * stats["kl"]
     return (weight * loss).sum(), stats
+
+
+# --- The update, on any number of ranks -------------------------------------------------------------------------------
 
 
 def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Module:
@@ -179,15 +167,16 @@ def learning_rate(step: int, args: Args) -> float:
 
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
+    rate = learning_rate(step, args)
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+        group["lr"] = rate
     if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad(set_to_none=args.parallel == "fsdp" or ranks.world_size() == 1)  # DDP's views must stay
-    meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
-    meter.set({"learning_rate": learning_rate(step, args)})
+    meter.gradient(norm, rate)
 
 
+@timed
 def update(
     model: nn.Module,
     policy: Policy,
@@ -203,11 +192,23 @@ def update(
         # DDP exchanges gradients only after the last pass.
         with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
             logp, entropy = model(batch)
-            loss, stats = gpo_loss(logp, args, **inputs)
+            loss, stats = gpo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
             (loss * ranks.world_size()).backward()  # DDP and FSDP average over ranks, and we want the sum
         meter.average(stats | {"entropy": entropy})
         meter.add("loss", loss)
     optimizer_step(policy, optimizer, args, meter, step)
+
+
+# --- The run ----------------------------------------------------------------------------------------------------------
+
+
+def report(experience: Experience, advantages: Sequence[Tensor], meter: Meter) -> None:
+    constant = [not group.any() for group in advantages]
+    meter.spread("advantage", torch.cat(list(advantages)))
+    meter.set({"constant_groups": sum(constant) / len(constant)})
+    meter.idle = all(constant)
+    if len(experience.useful) < len(experience.episodes):
+        meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
 
 
 def ranking_accuracy(likelihoods: Sequence[Tensor], rewards: Sequence[Tensor]) -> Tensor:
@@ -226,21 +227,19 @@ def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: 
             likelihoods = torch.stack(means).split([len(group) for group in groups])  # [G] for each group
             accuracy = ranking_accuracy(likelihoods, [rewards_of(group) for group in groups])
             meter.set({"eval/loss": gpo_loss(logp, args, **experience.tokens)[0], "eval/ranking_accuracy": accuracy})
-            meter.describe(
-                [group[ours.argmax()] for group, ours in zip(groups, likelihoods, strict=True)], held_out=True
-            )
+            favourites = [group[ours.argmax()] for group, ours in zip(groups, likelihoods, strict=True)]
+            meter.describe(favourites, held_out=True)
 
 
 def main(args: Args) -> None:
+    args.check()
     torch.manual_seed(args.seed)
-    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
-    run = with_flags(flags, Run, "gpo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
-    reference_source = tokenizer.sibling(args.reference)
-    task = with_flags(flags, OfflineTask, with_flags(flags, PromptFormat, tokenizer))
+    run = Run.from_flags(__file__, args, steps=args.steps)
+    task = OfflineTask.from_flags(args, max_new_tokens=args.max_new_tokens, seed=args.seed, now=run.started)
     run.identify(dataset=task.fingerprint)
+    reference_source = task.tokenizer.sibling(args.reference)
 
-    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
+    policy = Policy(task.tokenizer, Settings.from_flags(args, task, temperature=1.0))
     reference = policy.reference(reference_source) if args.kl_coef else None
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
@@ -252,12 +251,13 @@ def main(args: Args) -> None:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
-            with meter.time("step"):
-                with meter.time("prepare"):
-                    experience = prepare(reference, task.next_groups(args.prompts_per_step), meter)
-                meter.describe(experience.episodes)
-                with meter.time("update"):
-                    update(model, policy, optimizer, experience, args, meter, step)
+            # 1. Groups that are already scored
+            groups = task.next_groups(args.prompts_per_step)
+            # 2. A = (r - mean) / std
+            experience = prepare(reference, groups, meter)
+            meter.describe(experience.episodes)
+            # 3. One step, with no clip
+            update(model, policy, optimizer, experience, args, meter, step)
             if run.evaluation_due(step):
                 evaluate(policy, reference, task, args, meter)
     run.finish()

@@ -21,7 +21,7 @@ and `live` rows still sampling. Every rank holds the whole rollout, so advantage
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -30,106 +30,77 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import ranks
-from common.chat.tokenizer import Tokenizer
-from common.data.builtin_tasks import default_max_new_tokens, default_reward
-from common.data.prompts import PromptFormat
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, random_numbers, ranks, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.models.loader import Source
+from common.flags import AtMostOne, Fixed, NonNegative, Positive
 from common.policy import Policy, Scorer, Settings
-from common.run.cli import launch, with_flags
-from common.run.lifecycle import Run
-from common.run.metrics import Meter
-from common.sampling.draws import draw, random_numbers
 from common.task import Task, new_episodes
 
+Loss = tuple[Tensor, dict[str, Tensor]]  # with figures to log
 
-@dataclass
-class Args:
+
+@dataclass(kw_only=True)
+class Args(OnlineFlags):
     """Train a language model with GRPO."""
 
+    # The paper
+    group_size: Positive[int] = 8  # completions for each prompt
+    clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
+    clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
+    kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
+    reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
+    epochs: Positive[int] = 1  # passes over a rollout
+    minibatches: Positive[int] = 1  # optimizer steps in each pass
+
+    # Later variants
     loss_type: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"] = "grpo"  # the ratio, clip and token weights
     scale_rewards: Literal["group", "batch", "none"] = "group"  # whose deviation divides the advantage
-    clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
-    clip_high: float = 0.2  # the ratio is clipped above at 1 plus this
-    cispo_cap: float = 5.0  # the largest importance weight under cispo
-    kl_coef: float = 0.0  # weight of the KL to the reference; 0 builds no reference
-    truncation_penalty: float = 0.0  # taken off the reward of a completion that did not finish
+    cispo_cap: Positive[float] = 5.0  # the largest importance weight under cispo
+    truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
     mask_truncated: bool = False  # leave completions that did not finish out of the loss
-    dynamic_sampling_rounds: int = 0  # further rounds of fresh prompts to replace groups of equal rewards
-    teacher: str | None = None  # a model with the same tokenizer whose log-probabilities enter the advantage
-    teacher_coef: float = 1.0  # weight of the teacher's term
+    dynamic_sampling_rounds: NonNegative[int] = 0  # further rounds of fresh prompts to replace groups of equal rewards
+    teacher: Fixed[str | None] = None  # a model with the same tokenizer whose log-probabilities enter the advantage
+    teacher_coef: NonNegative[float] = 1.0  # weight of the teacher's term
 
-    steps: int = 40  # rollouts in the whole run; 0 only evaluates
-    prompts_per_step: int = 8  # over all ranks
-    group_size: int = 8  # completions for each prompt
-    epochs: int = 1  # passes over a rollout
-    minibatches: int = 1  # optimizer steps in each pass
-    learning_rate: float = 1e-5  # AdamW's peak rate
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: int = 0  # steps over which the rate rises to its peak
-    weight_decay: float = 0.0  # AdamW's decoupled decay
-    max_grad_norm: float = 1.0  # the gradient is clipped to this norm; 0 does not clip
-
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
-    reference: str | None = None  # the KL's reference model; by default the starting policy
-    lora_rank: int = 0  # train a LoRA adapter of this rank; 0 trains all weights
-    lora_alpha: float | None = None  # the adapter is scaled by alpha over rank; by default by 2
-    load_in_4bit: bool = False  # hold the model under the adapter in 4 bits (QLoRA)
-    chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
-    processor_options: str = ""  # JSON options for an image-text model's processor
-    trust_remote_code: bool = False  # run Python code that comes with a model
-
-    dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
-    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
-    prompt: str | None = None  # a template over columns, such as "Solve: {question}"
-    system_prompt: str | None = None  # a system message for every prompt
-    answer_column: str | None = None  # dotted path of the gold answer
-    max_prompt_tokens: int = 1024  # longer prompts are dropped
-    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
-    reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
-    env: str | None = None  # file.py:function that answers the policy's turns
-    max_turns: int = 4  # the most turns of the policy, with an environment
-
-    max_new_tokens: int | None = None  # in one turn; by default 256, or the built-in task's
-    temperature: float = 1.0  # divides the logits, in sampling and in training
-    top_k: int = 0  # sample among this many likeliest tokens; 0 keeps all
-    top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
-    stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
-
-    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
-    sample_rows: int = 256  # the most completions that a rank samples at once
-    parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
-    shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
-    cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
-    activation_checkpointing: bool = False  # compute each layer again in the backward pass
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
-    fast_path: bool = True  # use packed rows and shared prompts where the model allows
-    compile: bool = False  # compile the layers and the decode step
-
-    seed: int = 0  # decides the order of prompts and every sample
-    output_dir: str | None = None  # by default a new folder under runs/
-    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
-    save_every: int = 50  # steps between checkpoints; the last step always has one
-    keep_checkpoints: int = 2  # older ones are deleted
-    eval_every: int = 20  # steps between evaluations, beside the first and the last
-    eval_prompts: int | None = None  # evaluate on no more than this many
+    # Sampling
+    prompts_per_step: Positive[int] = 8  # over all ranks
+    max_new_tokens: Positive[int | None] = None  # in one turn; by default 256, or the built-in task's
+    temperature: Positive[float] = 1.0  # divides the logits, in sampling and in training
+    top_k: NonNegative[int] = 0  # sample among this many likeliest tokens; 0 keeps all
+    top_p: Positive[AtMostOne[float]] = 1.0  # sample among the likeliest tokens that hold this much probability
+    sample_rows: Positive[int] = 256  # the most completions that a rank samples at once
     eval_greedy: bool = False  # evaluate with the likeliest tokens instead of samples
-    save_rollouts: bool = False  # write every group to rollouts.jsonl
-    track: bool = False  # mirror the metrics to Weights & Biases
-    profile: bool = False  # write a torch profiler trace of one step
+    seed: Fixed[NonNegative[int]] = 0  # decides the order of prompts and every sample
+
+    # Training
+    steps: NonNegative[int] = 40  # rollouts in the whole run; 0 only evaluates
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
+    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
+    shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
+    cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
 
     def __post_init__(self) -> None:
-        self.reward = self.reward or default_reward(self.dataset)
+        super().__post_init__()
         if self.max_new_tokens is None:
-            self.max_new_tokens = default_max_new_tokens(self.dataset)
+            self.max_new_tokens = self.default_max_new_tokens()
 
     def check(self) -> None:
+        super().check()
+        check_sharding(self.parallel, self.shard_size, self.cpu_offload, self.load_in_4bit)
+        require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
+        require(self.minibatches <= self.prompts_per_step * self.group_size, "--minibatches exceeds the completions.")
         teacher_only = self.reward == ("none",)
         require(self.teacher or not teacher_only, "--reward none needs a --teacher to learn from.")
         require(self.group_size > 1 or teacher_only, "--group-size must be at least 2: the group is the baseline.")
         require(not (teacher_only and self.dynamic_sampling_rounds), "--dynamic-sampling-rounds needs a reward.")
+
+
+# --- The paper --------------------------------------------------------------------------------------------------------
 
 
 def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
@@ -140,9 +111,10 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     for t in range(args.max_new_tokens):
         logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
+        token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
         live = [episodes[i] for i in decoder.live]
-        for episode, token, logp in zip(live, tokens.tolist(), logps.gather(1, tokens[:, None]).tolist(), strict=True):
-            episode.append(token, logp[0])
+        for episode, token, logp in zip(live, tokens.tolist(), token_logps.tolist(), strict=True):
+            episode.append(token, logp)
             episode.finished = policy.tokenizer.stops(episode)
         finished = [episode.finished for episode in live]
         if all(finished) or t + 1 == args.max_new_tokens:
@@ -178,23 +150,6 @@ def varies(rewards: Tensor) -> Tensor:
     return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
 
 
-def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: int) -> list[Episode]:
-    """A group of equal rewards teaches nothing, so DAPO replaces it. Any left after the last round stay."""
-    size = args.group_size
-    episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
-    if args.dynamic_sampling_rounds:
-        meter.set({"reward/unfiltered_mean": torch.tensor([episode.reward for episode in episodes]).nanmean()})
-    for attempt in range(1, args.dynamic_sampling_rounds + 1):
-        constant = (~varies(group_rewards(episodes, args))).nonzero()[:, 0].tolist()
-        if not constant:
-            break
-        fresh = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step, attempt)
-        useful = varies(group_rewards(fresh, args)).nonzero()[:, 0].tolist()
-        for old, new in zip(constant, useful, strict=False):
-            episodes[old * size : (old + 1) * size] = fresh[new * size : (new + 1) * size]
-    return episodes
-
-
 def group_advantages(rewards: Tensor, scale: str, eps: float = 1e-4) -> Tensor:
     """[P, G] how far each reward is above its group's mean. Unscored completions count for nothing and get 0."""
     advantages = rewards - rewards.nanmean(dim=1, keepdim=True)
@@ -216,42 +171,50 @@ class Experience:
     tokens: dict[str, Tensor]  # [N] each; the loss gets slices of them as keyword arguments
 
 
+@timed
 def prepare(
     policy: Policy, reference: Scorer | None, teacher: Scorer | None, episodes: list[Episode], args: Args, meter: Meter
 ) -> Experience:
     """From scored episodes to the inputs of the loss."""
-    rewards = group_rewards(episodes, args)
+    rewards = group_rewards(episodes, args)  # [P, G]
     advantages = group_advantages(rewards, args.scale_rewards).flatten()  # [B]
-    meter.set({"constant_groups": (~varies(rewards)).double().mean()})
     lengths = torch.tensor([e.length * (e.finished or not args.mask_truncated) for e in episodes]).double()  # [B]
-    # With no other term in the loss, a completion without an advantage can be skipped and nothing changes.
-    useful = [i for i in range(len(episodes)) if lengths[i] and (advantages[i] or reference or teacher)]
+    skip_zeros = SKIP_ZERO_ADVANTAGE and not (reference or teacher)
+    useful = [i for i in range(len(episodes)) if lengths[i] and (advantages[i] or not skip_zeros)]
 
-    owner = token_owners(episodes)
+    owner = token_owners(episodes)  # [N]
     tokens = {"owner": owner.to(ranks.device()), "advantage": advantages[owner].float().to(ranks.device())}
     if args.epochs * args.minibatches > 1 or teacher:
         tokens["old_logp"] = policy.log_probs(episodes, useful)  # afresh: the sampler's differ by rounding
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes, useful)
-    if teacher:  # on-policy distillation: each token is paid for how much likelier the teacher finds it
-        log_ratio = tokens["old_logp"] - teacher.log_probs(episodes, useful)
-        tokens["advantage"] -= args.teacher_coef * log_ratio
-        meter.set({"teacher_kl": log_ratio.sum() / max(sum(episodes[i].length for i in useful), 1)})
-    meter.spread("advantage", tokens["advantage"] if teacher else advantages)
-    return Experience(episodes, lengths, set(useful), tokens)
+    experience = Experience(episodes, lengths, set(useful), tokens)
+    if teacher:
+        advantages = distil(experience, teacher, args, meter)
+    report(experience, rewards, advantages, meter)
+    return experience
 
 
 def loss_weights(lengths: Tensor, args: Args) -> Tensor:
     """The weight of each token of each completion of one optimizer step. A masked completion has length 0."""
-    assert args.max_new_tokens
-    if args.loss_type in ("grpo", "gspo"):  # every completion counts the same
-        weights = 1 / (len(lengths) * lengths)
-    elif args.loss_type == "dr_grpo":  # a constant, so that length earns no bias
-        max_tokens = args.max_new_tokens * (args.max_turns if args.env else 1)
-        weights = torch.full_like(lengths, 1 / (len(lengths) * max_tokens))
-    else:  # every token counts the same
-        weights = torch.ones_like(lengths) / lengths.sum()
+    weights = 1 / (len(lengths) * lengths)  # every completion counts the same
+    if args.loss_type in ("dr_grpo", "dapo", "cispo"):
+        weights = equal_token_weights(lengths, args)
     return weights.where(lengths > 0, 0)
+
+
+def clipped_loss(log_ratio: Tensor, advantage: Tensor, args: Args) -> Loss:
+    """[n] PPO's surrogate, which gains nothing from moving further than the clip."""
+    ratio = log_ratio.clamp(max=20).exp()  # bounded, so that it cannot overflow
+    plain = ratio * advantage
+    bounded = ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
+    clipped = bounded < plain
+    return -torch.where(clipped, bounded, plain), {"ratio": ratio, "clip_fraction": clipped}
+
+
+# A completion whose advantage is 0 gets no gradient from the loss below, so `prepare` leaves it out and saves its work.
+# Set this to False if you add a term that needs no advantage, such as an entropy bonus.
+SKIP_ZERO_ADVANTAGE = True
 
 
 def grpo_loss(
@@ -262,31 +225,77 @@ def grpo_loss(
     owner: Tensor,
     old_logp: Tensor | None = None,
     ref_logp: Tensor | None = None,
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> Loss:
     """One micro-batch's share of the loss. Every tensor is [n]; `owner` numbers each token's completion."""
     # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
     log_ratio = logp - (logp.detach() if old_logp is None else old_logp)
-    counted: Any = slice(None)  # the clip fraction is a share of tokens
-    if args.loss_type == "gspo":  # one ratio a completion, the geometric mean of its tokens'
-        _, completion, lengths = owner.unique_consecutive(return_inverse=True, return_counts=True)
-        log_ratio = (logp.new_zeros(len(lengths)).index_add(0, completion, log_ratio) / lengths)[completion]
-        counted = lengths.cumsum(0) - 1  # or here, of completions
-    ratio = log_ratio.clamp(max=20).exp()  # bounded, so that it cannot overflow
-
-    if args.loss_type == "cispo":  # clip the importance weight, and let every token keep its gradient
-        loss = -ratio.detach().clamp(max=args.cispo_cap) * advantage * logp
-        clipped = (ratio > args.cispo_cap) & (advantage > 0)
-    else:  # no gain from moving further than the clip
-        plain, bounded = ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
-        clipped = bounded < plain
-        loss = -torch.where(clipped, bounded, plain)
-    stats = {"ratio": ratio, "clip_fraction": clipped[counted]}
-
+    if args.loss_type in LATER_LOSSES:
+        loss, stats = LATER_LOSSES[args.loss_type](logp, log_ratio, advantage, owner, args)
+    else:
+        loss, stats = clipped_loss(log_ratio, advantage, args)
     if ref_logp is not None:
         gap = (ref_logp - logp).clamp(max=20)
         stats["kl"] = gap.expm1() - gap  # k3: unbiased and never negative
         loss = loss + args.kl_coef * stats["kl"]
     return (weight * loss).sum(), stats
+
+
+# --- Later variants ---------------------------------------------------------------------------------------------------
+
+
+def gspo_loss(logp: Tensor, log_ratio: Tensor, advantage: Tensor, owner: Tensor, args: Args) -> Loss:
+    """GSPO has one ratio a completion, the geometric mean of its tokens'."""
+    _, completion, lengths = owner.unique_consecutive(return_inverse=True, return_counts=True)
+    means = logp.new_zeros(len(lengths)).index_add(0, completion, log_ratio) / lengths
+    loss, stats = clipped_loss(means[completion], advantage, args)
+    last_tokens = lengths.cumsum(0) - 1
+    return loss, stats | {"clip_fraction": stats["clip_fraction"][last_tokens]}  # a share of completions
+
+
+def cispo_loss(logp: Tensor, log_ratio: Tensor, advantage: Tensor, owner: Tensor, args: Args) -> Loss:
+    """CISPO clips the importance weight, and lets every token keep its gradient."""
+    ratio = log_ratio.detach().clamp(max=20).exp()
+    loss = -ratio.clamp(max=args.cispo_cap) * advantage * logp
+    return loss, {"ratio": ratio, "clip_fraction": (ratio > args.cispo_cap) & (advantage > 0)}
+
+
+LATER_LOSSES = {"gspo": gspo_loss, "cispo": cispo_loss}
+
+
+def equal_token_weights(lengths: Tensor, args: Args) -> Tensor:
+    """DAPO divides by the number of tokens, and Dr. GRPO by a constant."""
+    assert args.max_new_tokens
+    most_tokens = len(lengths) * args.max_new_tokens * (args.max_turns if args.env else 1)
+    return torch.ones_like(lengths) / (most_tokens if args.loss_type == "dr_grpo" else lengths.sum())
+
+
+def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: int) -> list[Episode]:
+    """A group of equal rewards teaches nothing, so DAPO replaces it. Any left after the last round stay."""
+    size = args.group_size
+    episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+    if args.dynamic_sampling_rounds:
+        meter.set({"reward/unfiltered_mean": torch.tensor([episode.reward for episode in episodes]).nanmean()})
+    for attempt in range(1, args.dynamic_sampling_rounds + 1):
+        constant = (~varies(group_rewards(episodes, args))).nonzero()[:, 0].tolist()
+        if not constant:
+            break
+        fresh = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step, attempt)
+        useful = varies(group_rewards(fresh, args)).nonzero()[:, 0].tolist()
+        for old, new in zip(constant, useful, strict=False):
+            episodes[old * size : (old + 1) * size] = fresh[new * size : (new + 1) * size]
+    return episodes
+
+
+def distil(experience: Experience, teacher: Scorer, args: Args, meter: Meter) -> Tensor:
+    """On-policy distillation pays each token for how much likelier the teacher finds it. Returns the advantages [N]."""
+    tokens, useful = experience.tokens, sorted(experience.useful)
+    log_ratio = tokens["old_logp"] - teacher.log_probs(experience.episodes, useful)  # NaN where not useful
+    tokens["advantage"] -= args.teacher_coef * log_ratio
+    meter.set({"teacher_kl": log_ratio.nansum() / max(int(experience.lengths.sum()), 1)})
+    return tokens["advantage"]
+
+
+# --- The update, on any number of ranks -------------------------------------------------------------------------------
 
 
 def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Module:
@@ -323,23 +332,25 @@ def learning_rate(step: int, args: Args) -> float:
 
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
+    rate = learning_rate(step, args)
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+        group["lr"] = rate
     if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad(set_to_none=args.parallel == "fsdp" or ranks.world_size() == 1)  # DDP's views must stay
-    meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
-    meter.set({"learning_rate": learning_rate(step, args)})
+    meter.gradient(norm, rate)
 
 
-def minibatches(args: Args, step: int) -> Iterator[list[int]]:
+def minibatches(args: Args, step: int, completions: int | None = None) -> Iterator[list[int]]:
     """The completions of each optimizer step. Groups are shuffled whole, so they can still share their prompt."""
     rng = np.random.default_rng([args.seed, step])
-    completions = np.arange(args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
+    groups = np.arange(completions or args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
     for _ in range(args.epochs):
-        yield from (part.tolist() for part in np.array_split(rng.permutation(completions).flatten(), args.minibatches))
+        shuffled = rng.permutation(groups).flatten()
+        yield from (part.tolist() for part in np.array_split(shuffled, args.minibatches))
 
 
+@timed
 def update(
     model: nn.Module,
     policy: Policy,
@@ -350,7 +361,7 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    for minibatch in minibatches(args, step):
+    for minibatch in minibatches(args, step, len(experience.episodes)):
         # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
@@ -361,12 +372,23 @@ def update(
             # DDP exchanges gradients only after the last pass.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
                 logp, entropy = model(batch)
-                loss, stats = grpo_loss(logp, args, **inputs)
+                loss, stats = grpo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
                 (loss * ranks.world_size()).backward()  # DDP and FSDP average over ranks, and we want the sum
             sampler_gap = (inputs.get("old_logp", logp) - batch.sampler_logps).abs()
             meter.average(stats | {"entropy": entropy, "sampler_gap": sampler_gap})
             meter.add("loss", loss / (args.epochs * args.minibatches))
         optimizer_step(policy, optimizer, args, meter, step)
+
+
+# --- The run ----------------------------------------------------------------------------------------------------------
+
+
+def report(experience: Experience, rewards: Tensor, advantages: Tensor, meter: Meter) -> None:
+    meter.spread("advantage", advantages)
+    meter.set({"constant_groups": (~varies(rewards)).double().mean(), "ratio": 1.0})  # until a token is trained
+    meter.idle = not advantages.nan_to_num().any()
+    if len(experience.useful) < experience.lengths.count_nonzero():
+        meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
 
 
 def evaluate(
@@ -386,14 +408,12 @@ def evaluate(
 def main(args: Args) -> None:
     args.check()
     torch.manual_seed(args.seed)
-    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
-    run = with_flags(flags, Run, "grpo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
-    reference_source, teacher_source = tokenizer.sibling(args.reference), tokenizer.sibling(args.teacher)
-    task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
+    run = Run.from_flags(__file__, args, steps=args.steps)
+    task = Task.from_flags(args, max_new_tokens=args.max_new_tokens, steps=args.steps, seed=args.seed, now=run.started)
     run.identify(dataset=task.fingerprint)
+    reference_source, teacher_source = map(task.tokenizer.sibling, (args.reference, args.teacher))
 
-    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
+    policy = Policy(task.tokenizer, Settings.from_flags(args, task, temperature=args.temperature))
     reference = policy.reference(reference_source) if args.kl_coef else None
     teacher = policy.frozen(teacher_source) if teacher_source else None
     model = wrap(policy, [reference, teacher], args)
@@ -406,13 +426,13 @@ def main(args: Args) -> None:
             evaluate(policy, reference, teacher, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
-            with meter.time("step"):
-                episodes = dynamic_rollout(policy, task, args, meter, step)
-                meter.describe(episodes)
-                with meter.time("prepare"):
-                    experience = prepare(policy, reference, teacher, episodes, args, meter)
-                with meter.time("update"):
-                    update(model, policy, optimizer, experience, args, meter, step)
+            # 1. G completions for each prompt, scored
+            episodes = dynamic_rollout(policy, task, args, meter, step)
+            meter.describe(episodes)
+            # 2. A = (r - mean) / std
+            experience = prepare(policy, reference, teacher, episodes, args, meter)
+            # 3. The clipped step
+            update(model, policy, optimizer, experience, args, meter, step)
             if run.evaluation_due(step):
                 evaluate(policy, reference, teacher, task, args, meter)
     run.finish()

@@ -20,7 +20,7 @@ and `live` rows still sampling. Every rank holds the whole rollout, so advantage
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -29,100 +29,69 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import ranks
-from common.chat.tokenizer import Tokenizer
-from common.data.builtin_tasks import default_max_new_tokens, default_reward
-from common.data.prompts import PromptFormat
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, random_numbers, ranks, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.models.loader import Source
+from common.flags import AtMostOne, Fixed, NonNegative, Positive
 from common.policy import Policy, Scorer, Settings
-from common.run.cli import launch, with_flags
-from common.run.lifecycle import Run
-from common.run.metrics import Meter
-from common.sampling.draws import draw, random_numbers
 from common.task import Task, new_episodes
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(OnlineFlags):
     """Train a language model with RLOO."""
 
-    clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
-    clip_high: float = 0.2  # the ratio is clipped above at 1 plus this
-    kl_coef: float = 0.01  # weight of the KL to the reference; 0 builds no reference
-    truncation_penalty: float = 0.0  # taken off the reward of a completion that did not finish
+    # The paper
+    group_size: Positive[int] = 8  # completions for each prompt
+    kl_coef: NonNegative[float] = 0.01  # weight of the KL to the reference; 0 builds no reference
+    reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
+
+    # Later variants
+    epochs: Positive[int] = 1  # passes over a rollout
+    minibatches: Positive[int] = 1  # optimizer steps in each pass
+    clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
+    clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
+    truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
     normalize_rewards: bool = False  # bring a step's scores to mean 0 and deviation 1
-    reward_clip: float | None = None  # then clip the scores to plus or minus this
+    reward_clip: Positive[float | None] = None  # then clip the scores to plus or minus this
     normalize_advantages: bool = False  # bring a step's advantages to mean 0 and deviation 1
 
-    steps: int = 30  # rollouts in the whole run; 0 only evaluates
-    prompts_per_step: int = 8  # over all ranks
-    group_size: int = 8  # completions for each prompt
-    epochs: int = 1  # passes over a rollout
-    minibatches: int = 1  # optimizer steps in each pass
-    learning_rate: float = 1e-5  # AdamW's peak rate
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: int = 0  # steps over which the rate rises to its peak
-    weight_decay: float = 0.0  # AdamW's decoupled decay
-    max_grad_norm: float = 1.0  # the gradient is clipped to this norm; 0 does not clip
-
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
-    reference: str | None = None  # the KL's reference model; by default the starting policy
-    lora_rank: int = 0  # train a LoRA adapter of this rank; 0 trains all weights
-    lora_alpha: float | None = None  # the adapter is scaled by alpha over rank; by default by 2
-    load_in_4bit: bool = False  # hold the model under the adapter in 4 bits (QLoRA)
-    chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
-    processor_options: str = ""  # JSON options for an image-text model's processor
-    trust_remote_code: bool = False  # run Python code that comes with a model
-
-    dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
-    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
-    prompt: str | None = None  # a template over columns, such as "Solve: {question}"
-    system_prompt: str | None = None  # a system message for every prompt
-    answer_column: str | None = None  # dotted path of the gold answer
-    max_prompt_tokens: int = 1024  # longer prompts are dropped
-    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
-    reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
-    env: str | None = None  # file.py:function that answers the policy's turns
-    max_turns: int = 4  # the most turns of the policy, with an environment
-
-    max_new_tokens: int | None = None  # in one turn; by default 256, or the built-in task's
-    temperature: float = 1.0  # divides the logits, in sampling and in training
-    top_k: int = 0  # sample among this many likeliest tokens; 0 keeps all
-    top_p: float = 1.0  # sample among the likeliest tokens that hold this much probability
-    stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
-
-    micro_batch_tokens: int | None = None  # in one pass; by default the longest prompt plus 4096, or 768 on a CPU
-    sample_rows: int = 256  # the most completions that a rank samples at once
-    parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
-    shard_size: int | None = None  # FSDP shards over this many ranks and replicates across such groups
-    cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
-    activation_checkpointing: bool = False  # compute each layer again in the backward pass
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
-    fast_path: bool = True  # use packed rows and shared prompts where the model allows
-    compile: bool = False  # compile the layers and the decode step
-
-    seed: int = 0  # decides the order of prompts and every sample
-    output_dir: str | None = None  # by default a new folder under runs/
-    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
-    save_every: int = 50  # steps between checkpoints; the last step always has one
-    keep_checkpoints: int = 2  # older ones are deleted
-    eval_every: int = 20  # steps between evaluations, beside the first and the last
-    eval_prompts: int | None = None  # evaluate on no more than this many
+    # Sampling
+    prompts_per_step: Positive[int] = 8  # over all ranks
+    max_new_tokens: Positive[int | None] = None  # in one turn; by default 256, or the built-in task's
+    temperature: Positive[float] = 1.0  # divides the logits, in sampling and in training
+    top_k: NonNegative[int] = 0  # sample among this many likeliest tokens; 0 keeps all
+    top_p: Positive[AtMostOne[float]] = 1.0  # sample among the likeliest tokens that hold this much probability
+    sample_rows: Positive[int] = 256  # the most completions that a rank samples at once
     eval_greedy: bool = False  # evaluate with the likeliest tokens instead of samples
-    save_rollouts: bool = False  # write every group to rollouts.jsonl
-    track: bool = False  # mirror the metrics to Weights & Biases
-    profile: bool = False  # write a torch profiler trace of one step
+    seed: Fixed[NonNegative[int]] = 0  # decides the order of prompts and every sample
+
+    # Training
+    steps: NonNegative[int] = 30  # rollouts in the whole run; 0 only evaluates
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
+    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
+    shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
+    cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
 
     def __post_init__(self) -> None:
-        self.reward = self.reward or default_reward(self.dataset)
+        super().__post_init__()
         if self.max_new_tokens is None:
-            self.max_new_tokens = default_max_new_tokens(self.dataset)
+            self.max_new_tokens = self.default_max_new_tokens()
 
     def check(self) -> None:
+        super().check()
+        check_sharding(self.parallel, self.shard_size, self.cpu_offload, self.load_in_4bit)
+        require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
+        require(self.minibatches <= self.prompts_per_step * self.group_size, "--minibatches exceeds the completions.")
         require(self.reward != ("none",), "--reward none leaves nothing to learn from.")
         require(self.group_size > 1, "--group-size must be at least 2: the group is the baseline.")
+
+
+# --- The paper --------------------------------------------------------------------------------------------------------
 
 
 def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
@@ -133,9 +102,10 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     for t in range(args.max_new_tokens):
         logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
+        token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
         live = [episodes[i] for i in decoder.live]
-        for episode, token, logp in zip(live, tokens.tolist(), logps.gather(1, tokens[:, None]).tolist(), strict=True):
-            episode.append(token, logp[0])
+        for episode, token, logp in zip(live, tokens.tolist(), token_logps.tolist(), strict=True):
+            episode.append(token, logp)
             episode.finished = policy.tokenizer.stops(episode)
         finished = [episode.finished for episode in live]
         if all(finished) or t + 1 == args.max_new_tokens:
@@ -171,20 +141,6 @@ def varies(rewards: Tensor) -> Tensor:
     return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
 
 
-def standardize(values: Tensor) -> Tensor:
-    """Bring the values to mean 0 and deviation 1. NaN counts for nothing and stays NaN."""
-    if not varies(values.view(1, -1)):
-        return values * 0
-    known = values[values.isfinite()]
-    return (values - known.mean()) / (known.std() + 1e-8)
-
-
-def shape_scores(scores: Tensor, args: Args) -> Tensor:
-    if args.normalize_rewards:
-        scores = standardize(scores)
-    return scores.clamp(-args.reward_clip, args.reward_clip) if args.reward_clip else scores
-
-
 def leave_one_out(rewards: Tensor, normalize: bool = False) -> Tensor:
     """[P, G] each reward against the others for its prompt. Unscored completions count for nothing and get 0."""
     others = rewards.nansum(dim=1, keepdim=True) - rewards  # [P, G]
@@ -204,9 +160,10 @@ class Experience:
     tokens: dict[str, Tensor]  # [N] each; the loss gets slices of them as keyword arguments
 
 
+@timed
 def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], args: Args, meter: Meter) -> Experience:
     """From scored episodes to the inputs of the loss."""
-    owner = token_owners(episodes)
+    owner = token_owners(episodes)  # [N]
     tokens = {"owner": owner.to(ranks.device())}
     if args.epochs * args.minibatches > 1 or reference:
         tokens["old_logp"] = policy.log_probs(episodes)  # afresh: the sampler's differ by rounding
@@ -217,22 +174,23 @@ def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], a
         kl = (tokens["old_logp"] - reference.log_probs(episodes)).double().cpu()  # [N]
         kl_rewards.view(-1).index_add_(0, owner, -args.kl_coef * kl)
         meter.set({"kl": kl.mean()})
-    rewards = scores + kl_rewards
-    advantages = leave_one_out(rewards, args.normalize_advantages).flatten()  # [B]
+    advantages = leave_one_out(scores + kl_rewards, args.normalize_advantages).flatten()  # [B]
     tokens["advantage"] = advantages[owner].float().to(ranks.device())
 
-    for name, values in {"score": scores, "kl_reward": kl_rewards, "total_reward": rewards}.items():
-        meter.spread(name, values)
-    meter.spread("advantage", advantages)
-    meter.set({"constant_groups": (~varies(scores)).double().mean()})
-    lengths = torch.tensor([episode.length for episode in episodes]).double()
-    # A completion without an advantage can be skipped and nothing changes.
-    return Experience(episodes, lengths, set(advantages.nonzero()[:, 0].tolist()), tokens)
+    lengths = torch.tensor([episode.length for episode in episodes]).double()  # [B]
+    useful = {i for i in range(len(episodes)) if advantages[i] or not SKIP_ZERO_ADVANTAGE}
+    report(scores, kl_rewards, advantages, meter)
+    return Experience(episodes, lengths, useful, tokens)
 
 
 def loss_weights(lengths: Tensor, args: Args) -> Tensor:
     """The weight of each completion of one optimizer step: the same, whatever its length."""
     return torch.full_like(lengths, 1 / len(lengths))
+
+
+# A completion whose advantage is 0 gets no gradient from the loss below, so `prepare` leaves it out and saves its work.
+# Set this to False if you add a term that needs no advantage, such as an entropy bonus.
+SKIP_ZERO_ADVANTAGE = True
 
 
 def rloo_loss(
@@ -248,10 +206,31 @@ def rloo_loss(
     advantage, weight = advantage[last], weight[last]
     ratio = log_ratio.clamp(max=20).exp()  # bounded, so that it cannot overflow
 
-    plain, bounded = ratio * advantage, ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
+    plain = ratio * advantage
+    bounded = ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
     clipped = bounded < plain  # no gain from moving further than the clip
     loss = -torch.where(clipped, bounded, plain)
     return (weight * loss).sum(), {"ratio": ratio, "clip_fraction": clipped, "approx_kl": log_ratio.square() / 2}
+
+
+# --- Later variants ---------------------------------------------------------------------------------------------------
+
+
+def standardize(values: Tensor) -> Tensor:
+    """Bring the values to mean 0 and deviation 1. NaN counts for nothing and stays NaN."""
+    if not varies(values.view(1, -1)):
+        return values * 0
+    known = values[values.isfinite()]
+    return (values - known.mean()) / (known.std() + 1e-8)
+
+
+def shape_scores(scores: Tensor, args: Args) -> Tensor:
+    if args.normalize_rewards:
+        scores = standardize(scores)
+    return scores.clamp(-args.reward_clip, args.reward_clip) if args.reward_clip else scores
+
+
+# --- The update, on any number of ranks -------------------------------------------------------------------------------
 
 
 def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Module:
@@ -288,23 +267,25 @@ def learning_rate(step: int, args: Args) -> float:
 
 def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args, meter: Meter, step: int) -> None:
     norm = ranks.whole(nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf))
+    rate = learning_rate(step, args)
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, args) * group.get("lr_factor", 1)  # only PPO's value head has one
+        group["lr"] = rate
     if norm.isfinite():  # one overflow would otherwise ruin the weights for good
         optimizer.step()
     optimizer.zero_grad(set_to_none=args.parallel == "fsdp" or ranks.world_size() == 1)  # DDP's views must stay
-    meter.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
-    meter.set({"learning_rate": learning_rate(step, args)})
+    meter.gradient(norm, rate)
 
 
-def minibatches(args: Args, step: int) -> Iterator[list[int]]:
+def minibatches(args: Args, step: int, completions: int | None = None) -> Iterator[list[int]]:
     """The completions of each optimizer step. Groups are shuffled whole, so they can still share their prompt."""
     rng = np.random.default_rng([args.seed, step])
-    completions = np.arange(args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
+    groups = np.arange(completions or args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
     for _ in range(args.epochs):
-        yield from (part.tolist() for part in np.array_split(rng.permutation(completions).flatten(), args.minibatches))
+        shuffled = rng.permutation(groups).flatten()
+        yield from (part.tolist() for part in np.array_split(shuffled, args.minibatches))
 
 
+@timed
 def update(
     model: nn.Module,
     policy: Policy,
@@ -315,7 +296,7 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    for minibatch in minibatches(args, step):
+    for minibatch in minibatches(args, step, len(experience.episodes)):
         # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
@@ -326,12 +307,25 @@ def update(
             # DDP exchanges gradients only after the last pass.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
                 logp, entropy = model(batch)
-                loss, stats = rloo_loss(logp, args, **inputs)
+                loss, stats = rloo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
                 (loss * ranks.world_size()).backward()  # DDP and FSDP average over ranks, and we want the sum
             sampler_gap = (inputs.get("old_logp", logp) - batch.sampler_logps).abs()
             meter.average(stats | {"entropy": entropy, "sampler_gap": sampler_gap})
             meter.add("loss", loss / (args.epochs * args.minibatches))
         optimizer_step(policy, optimizer, args, meter, step)
+
+
+# --- The run ----------------------------------------------------------------------------------------------------------
+
+
+def report(scores: Tensor, kl_rewards: Tensor, advantages: Tensor, meter: Meter) -> None:
+    figures = {"score": scores, "kl_reward": kl_rewards, "total_reward": scores + kl_rewards, "advantage": advantages}
+    for name, values in figures.items():
+        meter.spread(name, values)
+    meter.set({"constant_groups": (~varies(scores)).double().mean(), "ratio": 1.0})  # until a token is trained
+    meter.idle = not advantages.any()
+    if SKIP_ZERO_ADVANTAGE and not advantages.all():
+        meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
 
 
 def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
@@ -348,14 +342,12 @@ def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, m
 def main(args: Args) -> None:
     args.check()
     torch.manual_seed(args.seed)
-    flags = asdict(args)  # with_flags(flags, Thing) gives Thing the flags that its keyword arguments name
-    run = with_flags(flags, Run, "rloo", flags)
-    tokenizer = with_flags(flags, Tokenizer, Source(args.model, args.trust_remote_code), now=run.started)
-    reference_source = tokenizer.sibling(args.reference)
-    task = with_flags(flags, Task, with_flags(flags, PromptFormat, tokenizer))
+    run = Run.from_flags(__file__, args, steps=args.steps)
+    task = Task.from_flags(args, max_new_tokens=args.max_new_tokens, steps=args.steps, seed=args.seed, now=run.started)
     run.identify(dataset=task.fingerprint)
+    reference_source = task.tokenizer.sibling(args.reference)
 
-    policy = Policy(tokenizer, with_flags(flags, Settings, longest=task.longest, longest_prompt=task.longest_prompt))
+    policy = Policy(task.tokenizer, Settings.from_flags(args, task, temperature=args.temperature))
     reference = policy.reference(reference_source) if args.kl_coef else None
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
@@ -367,13 +359,13 @@ def main(args: Args) -> None:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
-            with meter.time("step"):
-                episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
-                meter.describe(episodes)
-                with meter.time("prepare"):
-                    experience = prepare(policy, reference, episodes, args, meter)
-                with meter.time("update"):
-                    update(model, policy, optimizer, experience, args, meter, step)
+            # 1. G completions for each prompt, scored
+            episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+            meter.describe(episodes)
+            # 2. A = R - the mean of the other R
+            experience = prepare(policy, reference, episodes, args, meter)
+            # 3. The REINFORCE step
+            update(model, policy, optimizer, experience, args, meter, step)
             if run.evaluation_due(step):
                 evaluate(policy, reference, task, args, meter)
     run.finish()

@@ -5,8 +5,6 @@ import signal
 import zlib
 from pathlib import Path
 
-from benchmark.workloads import digits  # noqa: F401
-
 
 def varied(completion_ids, **_):
     return [zlib.crc32(bytes(ids)) % 100 / 100 for ids in completion_ids]

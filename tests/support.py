@@ -18,6 +18,9 @@ ONLINE = SCRIPTS[:3]
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
+DIGITS = f"{ROOT}/benchmark/workloads.py:digits"
+
+
 def function(name):
     return f"{ROOT}/tests/functions.py:{name}"
 

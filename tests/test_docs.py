@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import tyro
-from support import ROOT, SCRIPTS, command, execute, function, torchrun
+from support import DIGITS, ROOT, SCRIPTS, command, execute, function, torchrun
 from torch.distributed.run import get_args_parser
 
 from benchmark.runs import metrics, train, write_jsonl
@@ -84,7 +84,7 @@ def test_the_forking_guides_diff_applies_and_learns(small, tmp_path, monkeypatch
     (tmp_path / "remax.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     options = {
-        "reward": function("digits"),
+        "reward": DIGITS,
         "steps": 25,
         "save_every": 0,
         "kl_coef": 0.0,

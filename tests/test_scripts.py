@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import ONLINE, ROOT, SCRIPTS, assert_same_gradient, function
+from support import DIGITS, ONLINE, ROOT, SCRIPTS, assert_same_gradient, function
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch.distributed.run import get_args_parser
 
@@ -56,7 +56,7 @@ def test_scripts_stand_alone_and_common_holds_no_algorithm():
     for path in [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py")]:
         assert not re.search(r"^\s*(from|import) (grpo|rloo|ppo|gpo)\b", path.read_text(), re.M), path
     for path in ROOT.glob("common/**/*.py"):
-        assert not re.search(r"\.backward\(|optimizer\.step|fully_shard|DistributedDataParallel", path.read_text()), (
+        assert not re.search(r"\.backward\(|optimizer\.step|fully_shard\(|DistributedDataParallel", path.read_text()), (
             path
         )
 
@@ -90,7 +90,7 @@ def test_a_tiny_model_learns(small, tmp_path, script):
     options = (
         {"loss_type": "log_probability"}
         if script == "gpo"
-        else {"reward": function("digits"), "group_size": 6, "max_new_tokens": 4}
+        else {"reward": DIGITS, "group_size": 6, "max_new_tokens": 4}
     )
     first, *_, last = metrics(
         train(script, **small(script, steps=25, save_every=0, kl_coef=0.01 * (script != "gpo"), **files, **options))
