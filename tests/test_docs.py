@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import tyro
-from support import DIGITS, ROOT, SCRIPTS, command, execute, function, torchrun
+from support import DIGITS, ROOT, SCRIPTS, command, execute, torchrun
 from torch.distributed.run import get_args_parser
 
 from benchmark.runs import metrics, train, write_jsonl

@@ -31,7 +31,7 @@ def test_on_the_gpus(tmp_path, stage):
 
 @pytest.mark.skipif(not GPUS, reason="needs a GPU")
 def test_the_log_prob_tests_on_the_gpu():
-    result = execute([sys.executable, "-m", "pytest", ROOT / "tests/test_logprobs.py"], ON_GPU)
+    result = execute([sys.executable, "-m", "pytest", ROOT / "tests/kernels/test_logprobs.py"], ON_GPU)
     assert result.returncode == 0, result.stdout[-3000:]
 
 

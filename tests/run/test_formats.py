@@ -1,10 +1,10 @@
 """What a released version stored still opens. tests/formats has one small run for each format version."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 
 from benchmark import naive
 from benchmark.runs import metrics, tensors, train, weights
@@ -18,7 +18,7 @@ FLAGS |= {"train_layers": 1, "kl_target": 0.1, "scale_rewards": "running"}
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_resumes_and_its_files_load(version, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("formats") / str(version), tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats" / str(version), tmp_path / "stored"))
     before, stored = metrics("run"), weights("run", 2)
     for name, weight in naive.load("run/model").named_parameters(prefix="model"):
         assert name not in stored or torch.equal(weight, stored[name])

@@ -3,13 +3,12 @@
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
-from support import ONLINE, SCRIPTS, assert_naive_gradient, function
+from support import FAST, ONLINE, SCRIPTS, assert_naive_gradient, function
 
 from benchmark import naive
 from benchmark.runs import metrics, rollouts, train, weights
 from common.models import loader
 
-FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
 PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
 
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from test_gradients import FAST
+from support import FAST
 
 from benchmark import tiny
 from benchmark.runs import metrics, rollouts, train
