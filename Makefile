@@ -2,14 +2,18 @@ PYTHON ?= python3
 # The torch to install first, such as TORCH=torch==2.13.0. By default pip takes the newest.
 TORCH ?= torch
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: .venv/core.stamp
 	$(BIN)/torchrun grpo.py
 
 test: .venv/test.stamp
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+quick: .venv/test.stamp
+	$(PYTEST) -m "not slow"
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

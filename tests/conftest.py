@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from itertools import count
@@ -19,9 +20,11 @@ from support import function  # noqa: E402
 from benchmark import tiny  # noqa: E402
 from benchmark.runs import write_jsonl  # noqa: E402
 
-torch.set_num_threads(1)  # tiny models gain nothing from more, and it matches the processes that tests start
+torch.set_num_threads(1)  # tiny models gain nothing from more
+os.environ["OMP_NUM_THREADS"] = "1"  # and the processes that tests start must round the same
+gc.set_threshold(100_000)  # or collections keep walking the millions of objects that torch and transformers hold
 
-SLOW = ["test_ranks.py", "test_compile.py", "test_faults.py", "test_gradients.py", "test_real_models.py"]
+SLOW = ["test_ranks.py", "test_compile.py", "test_gpu.py", "test_faults.py", "test_gradients.py", "test_real_models.py"]
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,5 @@
 """Start runs, in this process or in real ones, and read what they wrote."""
 
-import json
 import os
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import torch
 
 from benchmark import naive
 from benchmark.measure import flags
-from benchmark.runs import gradient, metrics, rollouts, tensors, train
+from benchmark.runs import gradient, metrics, rollouts, tensors
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["grpo", "rloo", "ppo", "gpo"]
@@ -45,14 +44,6 @@ def execute(words, env=(), **options):
     return subprocess.run(words, env=ENV | dict(env), capture_output=True, text=True, timeout=400, **options)
 
 
-def train_on_ranks(ranks, runs, folder):
-    """Make several runs, each (script, flags), in one set of real processes."""
-    plan = folder / f"plan{ranks}.json"
-    plan.write_text(json.dumps(runs))
-    result = execute([*torchrun(ranks), __file__, str(plan)])
-    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
-
-
 def assert_same_gradient(actual, expected, tolerance=2e-4):
     assert actual.keys() == expected.keys()
     size = torch.cat([value.flatten() for value in expected.values()]).norm()
@@ -75,13 +66,3 @@ def assert_same_run(actual, expected, step, but=()):
     if Path(expected, "rollouts.jsonl").exists():
         assert rollouts(actual) == rollouts(expected)
     torch.testing.assert_close(tensors(actual, step), tensors(expected, step), rtol=0, atol=0)
-
-
-if __name__ == "__main__":
-    from common import ranks
-
-    ranks.start()
-    for script, values in json.loads(Path(sys.argv[1]).read_text()):
-        print(script, values, file=sys.stderr)
-        train(script, **values)
-    torch.distributed.destroy_process_group()

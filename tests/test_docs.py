@@ -1,6 +1,7 @@
 """The manual's flags, links and commands work, and so does an installed copy."""
 
 import dataclasses
+import doctest
 import importlib
 import re
 import shlex
@@ -8,8 +9,9 @@ import shutil
 import sys
 
 import pytest
+import torch
 import tyro
-from support import DIGITS, ROOT, SCRIPTS, command, execute, torchrun
+from support import ROOT, SCRIPTS, command, execute, torchrun
 from torch.distributed.run import get_args_parser
 
 from benchmark.runs import metrics, train, write_jsonl
@@ -75,26 +77,16 @@ def test_the_picture_task_trains(small, tmp_path):
     assert metrics(folder)[0]["grad_norm"] > 0
 
 
-def test_the_forking_guides_diff_applies_and_learns(small, tmp_path, monkeypatch):
-    source = (ROOT / "rloo.py").read_text()
-    for hunk in PAGES[ROOT / "docs/forking.md"].split("```diff\n")[1].split("```")[0].split("@@\n"):
-        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] == sign) for sign in "-+")
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (tmp_path / "remax.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    options = {
-        "reward": DIGITS,
-        "steps": 25,
-        "save_every": 0,
-        "kl_coef": 0.0,
-        "max_new_tokens": 4,
-        "group_size": 8,
-    }
-    rows = metrics(train("remax", **small("rloo", **options)))
-    assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.3
+def test_the_walk_through_a_step_shows_what_the_code_gives(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    try:
+        result = doctest.testfile(str(ROOT / "docs/step.md"), module_relative=False, optionflags=doctest.ELLIPSIS)
+    finally:
+        torch.set_printoptions(profile="default")
+    assert result.failed == 0 < result.attempted
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_from_another_folder(small, tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
@@ -110,9 +102,12 @@ def test_a_wheel_runs_from_another_folder(small, tmp_path):
     assert installed == own
     flags = small("grpo", steps=1)
     del flags["output_dir"]
+    (tmp_path / "common.py").write_text(
+        "raise SystemExit('the wrong common')"
+    )  # which docs/forking.md says how to avoid
     result = execute(
         [*torchrun(1), "-m", "grpo", *command("grpo", **flags)[1:]],
-        {"PYTHONPATH": str(tmp_path / "site")},
+        {"PYTHONPATH": str(tmp_path / "site"), "PYTHONSAFEPATH": "1"},
         cwd=tmp_path,
     )
     assert result.returncode == 0, result.stderr

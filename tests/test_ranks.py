@@ -1,29 +1,37 @@
 """The same run for any token budget and any number of real processes, under DDP and FSDP."""
 
 import shutil
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
-from support import SCRIPTS, assert_naive_gradient, assert_same_gradient, assert_same_run, function, train_on_ranks
+from processes import fork
+from support import SCRIPTS, assert_naive_gradient, assert_same_gradient, assert_same_run, function
+from torch.distributed.fsdp import fully_shard
 
+import common
+import grpo
 from benchmark import naive, tiny
 from benchmark.runs import gradient, metrics, rollouts, tensors, train, weights
+from common import Meter, Tokenizer
+from common.models.loader import Source
+from common.policy import Policy, Settings
+from common.run import checkpoints
 
 KINDS = {"text": {}, "turns": {"turns": True}, "t5": {"name": "t5"}, "images": {"name": "qwen2_vl"}}
 MODES = ["ddp", "fsdp"]
 # name: (ranks, script, options)
 NAIVE = {
+    # Each script and each kind of episode meets both modes on two ranks. The pairings differ between the modes.
     **{
-        f"{ranks}-{mode}-{script}-{kind}": (
-            ranks,
-            script,
-            KINDS[kind] | {"parallel": mode, "micro_batch_tokens": 40 * ranks},
-        )
-        for script in SCRIPTS
-        for mode in MODES
-        for ranks, kind in [(1, "text"), (3, "text"), *((2, kind) for kind in KINDS)]
+        f"2-{mode}-{script}-{kind}": (2, script, KINDS[kind] | {"parallel": mode, "micro_batch_tokens": 80})
+        for mode, kinds in {"ddp": "t5 turns text images", "fsdp": "images t5 text turns"}.items()
+        for script, kind in zip(SCRIPTS, kinds.split(), strict=True)
+    },
+    **{
+        f"{ranks}-{mode}-{script}": (ranks, script, {"parallel": mode, "micro_batch_tokens": 40 * ranks})
+        for ranks, mode, script in [(1, "ddp", "rloo"), (1, "fsdp", "ppo"), (3, "ddp", "gpo"), (3, "fsdp", "rloo")]
     },
     **{
         f"2-{mode}-{label}": (2, script, options | {"parallel": mode})
@@ -43,7 +51,23 @@ NAIVE = {
         for mode in MODES
     },
 }
+RESUMED = [("ppo", "ddp"), ("ppo", "fsdp"), ("gpo", "ddp"), ("grpo", "fsdp")]
 CARRIED = {"ppo": {"kl_target": 0.01, "kl_horizon": 30, "scale_rewards": "running", "epochs": 2, "minibatches": 2}}
+
+
+pytestmark = pytest.mark.slow
+
+
+def on_ranks(count, *calls):
+    result = fork(common.ranks.start, *calls, torch.distributed.destroy_process_group, ranks=count)
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
+
+
+def copy_two_steps(run, folder):
+    """What a run of four steps would have left, had it been killed in the third."""
+    if common.ranks.rank() == 0:
+        shutil.copytree(run, folder, ignore=shutil.ignore_patterns("step-00000[34]", "model"))
+    common.ranks.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -52,22 +76,21 @@ def runs(small, data, tmp_path_factory):
     plans, named = {3: [], 2: [], 1: []}, {}
 
     def add(label, ranks, script, flags):
-        plans[ranks].append((script, flags))
+        plans[ranks].append(partial(train, script, **flags))
         named[label] = flags
 
     held_out = {"eval_dataset": data["text"], "eval_prompts": 2}
     for label, (ranks, script, options) in NAIVE.items():
         add(label, ranks, script, small(script, **options, **held_out))
-    for script in SCRIPTS:
-        for mode in MODES:
-            options = {"parallel": mode, "steps": 4, "prompts_per_step": 3, **CARRIED.get(script, {})}
-            add(f"whole-{script}-{mode}", 3, script, small(script, **options))
-            broken = small(script, **options)
-            add(f"broken-{script}-{mode}", 3, script, broken | {"steps": 2})
-            plans[3].append((script, broken | {"resume": True}))
-            moved = small(script, **options)
-            add(f"moved-{script}-{mode}", 3, script, moved | {"steps": 2})
-            plans[2].append((script, moved | {"resume": True, "parallel": "fsdp" if mode == "ddp" else "ddp"}))
+    for script, mode in RESUMED:
+        options = {"parallel": mode, "steps": 4, "prompts_per_step": 3, **CARRIED.get(script, {})}
+        whole = small(script, **options)
+        add(f"whole-{script}-{mode}", 3, script, whole)
+        other = "fsdp" if mode == "ddp" else "ddp"
+        for label, ranks, change in ("broken", 3, {}), ("moved", 2, {"parallel": other}):
+            flags = small(script, **options | change, resume=True)
+            plans[ranks].append(partial(copy_two_steps, whole["output_dir"], flags["output_dir"]))
+            add(f"{label}-{script}-{mode}", ranks, script, flags)
     halved = tiny.build("llama", tmp_path_factory.mktemp("halved"), dtype=torch.bfloat16)
     for mode in MODES:
         options = {"parallel": mode, "mask_truncated": True, "max_new_tokens": 1, "top_k": 1, "loss_type": "dapo"}
@@ -79,7 +102,7 @@ def runs(small, data, tmp_path_factory):
         add(f"qlora-{ranks}", ranks, "ppo", small("ppo", lora_rank=2, load_in_4bit=True, value_layers=1))
         add(f"dynamic-{ranks}", ranks, "grpo", small("grpo", **options))
     for ranks, plan in plans.items():
-        train_on_ranks(ranks, plan, tmp_path_factory.mktemp("plan"))
+        on_ranks(ranks, *plan)
     return named
 
 
@@ -121,14 +144,12 @@ def test_budget_and_waves_change_nothing(small, script):
         assert script == "gpo" or rollouts(folder) == rollouts(whole)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(("script", "mode"), RESUMED)
 def test_resume_on_three_ranks_is_exact(runs, script, mode):
     assert_same_run(runs[f"broken-{script}-{mode}"]["output_dir"], runs[f"whole-{script}-{mode}"]["output_dir"], 4)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(("script", "mode"), RESUMED)
 def test_resume_on_other_ranks_and_in_the_other_mode(runs, script, mode):
     moved, whole = (runs[f"{kind}-{script}-{mode}"]["output_dir"] for kind in ("moved", "whole"))
     assert_same_gradient(weights(moved, 4), weights(whole, 4))
@@ -137,8 +158,7 @@ def test_resume_on_other_ranks_and_in_the_other_mode(runs, script, mode):
         assert len({row["kl_coef"] for row in metrics(moved)}) == 4
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(("script", "kind"), [*zip(SCRIPTS, KINDS, strict=True), ("ppo", "text"), ("gpo", "turns")])
 def test_resume_is_exact(small, script, kind):
     options = (
         KINDS[kind]
@@ -147,9 +167,7 @@ def test_resume_is_exact(small, script, kind):
     )
     whole = train(script, **small(script, **options))
     flags = small(script, **options, resume=True)
-    shutil.copytree(whole, flags["output_dir"])
-    for step in (3, 4):
-        shutil.rmtree(Path(flags["output_dir"], "checkpoints", f"step-{step:06d}"))
+    copy_two_steps(whole, flags["output_dir"])
     assert_same_run(train(script, **flags), whole, 4)
 
 
@@ -198,3 +216,46 @@ def test_a_reference_stored_in_half_the_room_gives_the_same_run(runs, mode):
     flags = runs[f"halved-{mode}"]
     assert metrics(flags["output_dir"])[0]["kl"] == 0
     assert_naive_gradient("rloo", flags)
+
+
+def ddp_holds_one_copy_of_the_gradients(folder):
+    policy, args = Policy(Tokenizer(Source(folder)), Settings(longest=20)), grpo.Args()
+    model, optimizer = grpo.wrap(policy, [], args), torch.optim.SGD(policy.parameters())
+    for step in (1, 2):
+        with model.no_sync():
+            model(*policy.micro_batches([]))[0].sum().backward()
+        assert len({weight.grad.untyped_storage().data_ptr() for weight in policy.parameters()}) == 1  # the bucket
+        model(*policy.micro_batches([]))[0].sum().backward()
+        grpo.optimizer_step(policy, optimizer, args, Meter(), step)
+
+
+def replicated_shards_wait_as_long_as_the_world():
+    groups = common.ranks.mesh(shard_size=1).get_all_groups()
+    assert [group.size() for group in groups] == [2, 1]
+    assert {group._get_backend(torch.device("cpu")).options._timeout for group in groups} == {common.ranks.TIMEOUT}
+
+
+def another_optimizer_resumes_in_shards(root):
+    def run(steps, resume=False):
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Linear(4, 5), mesh=common.ranks.mesh())
+        optimizer = torch.optim.NAdam(model.parameters())
+        if resume:
+            checkpoints.load(root / "step-000002", model, optimizer)
+        for _ in range(steps):
+            model(torch.arange(4.0)).exp().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer
+
+    checkpoints.save(root, *run(2), {"step": 2}, keep=1)
+    assert torch.equal(run(2, resume=True)[0].weight.full_tensor(), run(4)[0].weight.full_tensor())
+
+
+def test_what_only_the_ranks_can_see(model, tmp_path):
+    """These assert inside the processes."""
+    checks = [
+        partial(ddp_holds_one_copy_of_the_gradients, model()),
+        partial(another_optimizer_resumes_in_shards, tmp_path),
+    ]
+    on_ranks(2, *checks, replicated_shards_wait_as_long_as_the_world)

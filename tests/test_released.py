@@ -5,12 +5,18 @@ import json
 import shutil
 from functools import reduce
 from pathlib import Path
+from pkgutil import resolve_name
+from unittest.mock import patch
 
 import pytest
+from common.tokenizer import Tokenizer
 from released import api
 from support import SCRIPTS, assert_same_run, function
 
 from benchmark.runs import train
+from common.episodes import Episode, Prompt
+from common.models import Source
+from common.policy import Policy, Settings
 
 NAMES = json.loads(Path(api.__file__).with_suffix(".json").read_text())
 
@@ -30,6 +36,27 @@ def test_every_name_and_argument_is_where_it_was():
             assert now[: len(positional)] == positional, name
         assert set(released) <= set(now), name
         assert all("=" in word for word in set(now) - set(released)), name
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("common.linear.ENABLED", "common.kernels.cpu.linear.ENABLED"),
+        ("common.linear.reroute", "common.models.patches.reroute"),
+        ("common.models.load", "common.models.loader.load"),
+    ],
+)
+def test_patching_through_either_path_reaches_the_other(old, new):
+    for patched, seen in (old, new), (new, old):
+        with patch(patched, "marker"):
+            assert resolve_name(seen) == "marker"
+        assert resolve_name(old) is resolve_name(new) != "marker"
+
+
+def test_a_released_policy_gives_zeros_for_the_log_probs_that_it_skips(model):
+    episodes = [Episode(Prompt([9, 10]), ids=[11], chosen=[True])] * 2
+    logp = Policy(Tokenizer(Source(model())), Settings(longest=9)).log_probs(episodes, [1])
+    assert logp[1] < logp[0] == 0
 
 
 OPTIONS = {

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import cache
 
 import peft
 import pytest
@@ -14,7 +15,8 @@ from benchmark.runs import metrics, rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.kernels import attention
-from common.kernels.cpu import linear, native, panels, pointwise
+from common.kernels.cpu import linear, native, panels
+from common.models import patches
 from common.models.loader import Source
 from common.models.packing import merge
 from common.policy import Policy, Settings
@@ -26,9 +28,12 @@ pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), re
 @pytest.fixture
 def compiler(monkeypatch):
     """Has the kernels built anew, by another command."""
-    native.library.cache_clear()
-    yield lambda command: monkeypatch.setattr(native, "COMPILER", command)
-    native.library.cache_clear()
+
+    def use(command):
+        monkeypatch.setattr(native, "COMPILER", command)
+        monkeypatch.setattr(native, "library", cache(native.library.__wrapped__))
+
+    return use
 
 
 @pytest.fixture(params=[1, 2, 3, 4])
@@ -103,8 +108,8 @@ def test_packed_attention_does_not_hide_an_overflow():
 
 
 def fused_modules(model):
-    linear.reroute(model)
-    pointwise.fuse(model)
+    patches.reroute(model)
+    patches.fuse(model)
     return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
 
@@ -157,7 +162,7 @@ def test_a_policy_is_fused_by_default_and_only_its_reference_is_halved(tmp_path)
 
 def test_packed_weights_take_only_what_they_can_read_and_are_never_stale():
     model, x = torch.nn.Linear(4, 3), torch.ones(2, 1, 4)
-    linear.reroute(model)
+    patches.reroute(model)
     for value in (1.0, 2.0):
         model.weight.data.fill_(value)
         with torch.no_grad(), linear.packed_weights(model):
@@ -178,7 +183,7 @@ def test_decoding_equals_the_models_own_pass_as_rows_finish(monkeypatch, head_si
             model(torch.tensor([[*start, *rest]])).logits[0, -12:]
             for start, rest in zip(sequences, tokens, strict=True)
         ]
-        attention.install(model)
+        patches.install(model)
         if head_size not in (12, 264):  # those two are left to torch
             monkeypatch.setattr(decoding._Step, "attend", lambda *_: pytest.fail("the kernel did not run"))
         decoder = decoding.SharedDecoder(model, [Episode(Prompt(ids)) for ids in sequences], 12, budget=64)
@@ -198,7 +203,6 @@ def test_a_failed_build_is_reported_in_the_compilers_words(compiler, capsys):
 def test_without_a_compiler_a_run_says_so_once_and_does_the_same(small, compiler, capsys, name):
     built = train("grpo", **small("grpo", name, steps=1))
     assert "gcc" not in capsys.readouterr().out
-    native.library.cache_clear()
     compiler(["false" if name == "llama" else "no-such-compiler"])
     plain = train("grpo", **small("grpo", name, steps=1))
     printed = capsys.readouterr().out

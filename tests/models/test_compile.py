@@ -8,8 +8,11 @@ from support import assert_naive_gradient, assert_same_gradient
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from benchmark import tiny
 from benchmark.runs import gradient, rollouts, train
 from common.sampling import decoding
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +41,9 @@ def test_the_decode_step_is_one_graph_and_recompilations_are_bounded(small, monk
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
 
 
-def test_generated_code_gives_the_same_run(small):
-    compiled, plain = (train("grpo", **small("grpo", compile=on, kl_coef=0.0, steps=1)) for on in (True, False))
+def test_generated_code_gives_the_same_run(small, tmp_path):
+    options = {"model": tiny.build("llama", tmp_path, num_hidden_layers=1), "kl_coef": 0.0, "steps": 1}
+    compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
     assert rollouts(compiled) == rollouts(plain)
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
 
@@ -47,6 +51,7 @@ def test_generated_code_gives_the_same_run(small):
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {"train_layers": 1, "value_layers": 1}], ids=str)
 def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, monkeypatch, options):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(decoding, "compiled_step", lambda: decoding.decode_step)  # the tests above compile that
     flags = small("ppo", compile=True, activation_checkpointing=True, **options)
     train("ppo", **flags)
     assert_naive_gradient("ppo", flags)

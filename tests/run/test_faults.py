@@ -7,11 +7,12 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
+from processes import as_main, die_before_publishing, fork
 from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, execute, function, torchrun
 
 from benchmark import tiny
@@ -37,7 +38,7 @@ def saved(folder):
 @pytest.mark.parametrize(("name", "code", "last"), [("SIGKILL", -9, 2), ("SIGTERM", 143, 4), ("SIGINT", 130, 4)])
 def test_a_signal_in_a_step(flags, unbroken, tmp_path, name, code, last):
     first = flags | {"save_every": 2 if name == "SIGKILL" else 0}
-    result = execute([sys.executable, *command("ppo", **first)], {"FAULT": f"{name} {tmp_path}/sent"})
+    result = fork(partial(as_main, command("ppo", **first)), env={"FAULT": f"{name} {tmp_path}/sent"})
     assert result.returncode == code
     assert "Traceback" not in result.stderr
     assert saved(flags["output_dir"]) == [last]
@@ -45,12 +46,10 @@ def test_a_signal_in_a_step(flags, unbroken, tmp_path, name, code, last):
 
 
 def test_sigkill_during_a_save(flags, unbroken):
-    process = subprocess.Popen([sys.executable, *command("ppo", **flags)], env=ENV, stderr=subprocess.DEVNULL)
+    result = fork(partial(die_before_publishing, "step-000004"), partial(as_main, command("ppo", **flags)))
+    assert result.returncode == -signal.SIGKILL
     draft = Path(flags["output_dir"], "checkpoints", ".step-000004.partial")
-    while process.poll() is None and not draft.exists():
-        time.sleep(0.0005)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
+    assert any(draft.glob("*.distcp")) and saved(flags["output_dir"]) == [2]
     assert_same_run(train("ppo", **flags), unbroken, 6)
     assert sorted(os.listdir(draft.parent)) == ["step-000004", "step-000006"]
 
@@ -59,9 +58,7 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(flags, unbroken):
     flags["keep_checkpoints"] = 1
     train("ppo", **flags | {"steps": 2})
     limit = (100_000, 100_000)  # bytes in one file: enough for the logs, but not for a checkpoint
-    result = execute(
-        [sys.executable, *command("ppo", **flags)], preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    )
+    result = fork(partial(resource.setrlimit, resource.RLIMIT_FSIZE, limit), partial(as_main, command("ppo", **flags)))
     assert result.returncode == 1
     assert "Cannot write" in result.stderr and "disk is full" in result.stderr and "Traceback" not in result.stderr
     assert saved(flags["output_dir"]) == [2]
@@ -69,6 +66,7 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(flags, unbroken):
     assert saved(flags["output_dir"]) == [6]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_dead_rank(flags, unbroken, tmp_path):
     launcher = torchrun(2, "--standalone", "--max-restarts", "1")
     result = execute([*launcher, *command("ppo", **flags)], {"FAULT": f"SIGKILL {tmp_path}/sent"})
@@ -79,6 +77,7 @@ def test_torchrun_restarts_after_a_dead_rank(flags, unbroken, tmp_path):
     assert_same_gradient(weights(flags["output_dir"], 6), weights(unbroken, 6), 2e-3)
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_saves_on_all_ranks(flags):
     words = [*torchrun(2), *command("ppo", **flags | {"steps": 10_000, "save_every": 0, "parallel": "fsdp"})]
     process = subprocess.Popen(words, env=ENV, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
@@ -92,6 +91,7 @@ def test_sigterm_to_torchrun_saves_on_all_ranks(flags):
     assert saved(flags["output_dir"]) == [read_jsonl(journal)[-1]["step"]]
 
 
+@pytest.mark.slow
 def test_two_nodes_shard_within_and_replicate_across(small):
     flags, port = small("grpo", parallel="fsdp", shard_size=2), str(free_port())
     nodes = []
@@ -116,7 +116,7 @@ def test_two_nodes_shard_within_and_replicate_across(small):
     ids=["one rank's reward", "a column", "a flag"],
 )
 def test_bad_input_on_two_ranks_gives_one_message(small, options, message, own_code):
-    result = execute([*torchrun(2), *command("grpo", **small("grpo", **options))])
+    result = fork(partial(as_main, command("grpo", **small("grpo", **options))), ranks=2)
     assert result.returncode != 0
     assert result.stderr.count(message) == 1
     assert ('{}["missing_key"]' in result.stderr) == own_code

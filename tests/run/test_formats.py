@@ -1,4 +1,4 @@
-"""What a released version stored still opens. tests/formats has one small run for each format version."""
+"""What a released version stored still opens. tests/formats has a folder for each format version."""
 
 import shutil
 
@@ -10,15 +10,19 @@ from benchmark import naive
 from benchmark.runs import metrics, tensors, train, weights
 from common.run.checkpoints import FORMAT_VERSION
 
-# The flags that made each stored run, from inside its folder, with steps=2.
+# The flags that made the stored run, from inside its folder, with steps=2.
 FLAGS = {"model": "start", "dataset": "rows.jsonl", "reward": "overlong", "output_dir": "run", "save_rollouts": True}
 FLAGS |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
 FLAGS |= {"train_layers": 1, "kl_target": 0.1, "scale_rewards": "running"}
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_run_resumes_and_its_files_load(version, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats" / str(version), tmp_path / "stored"))
+def test_every_format_version_is_stored():
+    """Version 2 only adds a file to a checkpoint, and test_checkpoints.py opens that."""
+    assert sorted(int(path.name) for path in ROOT.glob("tests/formats/*")) == list(range(1, FORMAT_VERSION + 1))
+
+
+def test_a_stored_run_resumes_and_its_files_load(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored"))
     before, stored = metrics("run"), weights("run", 2)
     for name, weight in naive.load("run/model").named_parameters(prefix="model"):
         assert name not in stored or torch.equal(weight, stored[name])

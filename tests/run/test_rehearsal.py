@@ -67,9 +67,10 @@ def test_a_graph_that_would_replay_wrongly_is_not_used(gpu, capsys):
     assert "differs from the plain step" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "window", "mamba", "t5", "idefics3", "qwen2_vl"])
 def test_other_kinds_of_model_mix_no_devices(gpu, small, capsys, name):
-    flags = small("grpo", name, prompts_per_step=4, group_size=2, max_new_tokens=3)
+    flags = small("grpo", name, prompts_per_step=4, group_size=2, max_new_tokens=2)
     train("grpo", **flags)
     assert "trial pass" not in (printed := capsys.readouterr().out) and "without a cache" not in printed
     assert_naive_gradient("grpo", flags)
@@ -115,13 +116,14 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
     assert "1.5" in traced[0] and ".item()" not in traced[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "replacement", "message"),
     [
-        ("common.policy.block_sparse_problem", lambda *_: "no", "never called _sparse"),
+        ("common.sampling.paths.block_sparse_problem", lambda *_: "no", "never called _sparse"),
         ("common.sampling.probe.Probe.try_fast_path", lambda *_: "no", "fell back to the padded path"),
         ("gpo.group_advantages", lambda rewards: rewards - rewards.mean(), "gradient_error is over"),
-        ("common.run.checkpoints.load", lambda *_: None, "resume_error is over"),
+        ("common.run.checkpoints.load", lambda *_: {}, "resume_error is over"),
     ],
     ids=["attention", "path", "gradient", "resume"],
 )

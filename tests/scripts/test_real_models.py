@@ -6,6 +6,8 @@ from support import assert_same_gradient
 from benchmark import naive
 from benchmark.runs import gradient, metrics, rollouts, train
 
+pytestmark = pytest.mark.slow
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import inspect
 import json
 import math
 import re
@@ -22,43 +21,9 @@ import ppo
 import rloo
 from benchmark import naive, tiny
 from benchmark.runs import gradient, metrics, read_jsonl, rollouts, tensors, train, weights, write_jsonl
-from common.chat.tokenizer import Tokenizer
-from common.data.groups import OfflineTask
-from common.data.prompts import PromptFormat
 from common.errors import UserError
-from common.policy import Settings
 from common.run import cli
 from common.run.lifecycle import Run
-from common.task import Task
-
-
-@pytest.mark.parametrize(
-    ("names", "modules"),
-    [
-        (["wrap", "learning_rate", "optimizer_step"], [grpo, rloo, ppo, gpo]),
-        (["sample", "rollout", "varies", "minibatches"], [grpo, rloo, ppo]),
-        (["group_rewards"], [grpo, rloo]),
-        (["evaluate"], [rloo, ppo]),
-    ],
-)
-def test_repeated_functions_have_the_same_source(names, modules):
-    for name in names:
-        assert len({inspect.getsource(getattr(module, name)) for module in modules}) == 1, name
-
-
-def test_updates_differ_only_in_the_loss():
-    sources = [inspect.getsource(module.update).splitlines() for module in (grpo, rloo, ppo)]
-    differing = [lines[0].strip() for lines in zip(*sources, strict=True) if len(set(lines)) > 1]
-    assert differing == ["logp, entropy = model(batch)", "loss, stats = grpo_loss(logp, args, **inputs)"]
-
-
-def test_scripts_stand_alone_and_common_holds_no_algorithm():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py")]:
-        assert not re.search(r"^\s*(from|import) (grpo|rloo|ppo|gpo)\b", path.read_text(), re.M), path
-    for path in ROOT.glob("common/**/*.py"):
-        assert not re.search(r"\.backward\(|optimizer\.step|fully_shard\(|DistributedDataParallel", path.read_text()), (
-            path
-        )
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -67,15 +32,6 @@ def test_torchrun_passes_every_flag_on(script):
         for prefix in ("--", "--no-")[: 1 + (field.type is bool)]:
             flag = prefix + field.name.replace("_", "-")
             assert get_args_parser().parse_args([f"{script}.py", flag, "1"]).training_script_args == [flag, "1"]
-
-
-def test_whatever_with_flags_fills_is_a_flag():
-    for module, makers in ((grpo, [Run, Tokenizer, PromptFormat, Task, Settings]), (gpo, [OfflineTask])):
-        for make in makers:
-            names = {p.name for p in inspect.signature(make).parameters.values() if p.kind == p.KEYWORD_ONLY}
-            assert names - {"longest", "longest_prompt", "now"} <= {
-                field.name for field in dataclasses.fields(module.Args)
-            }
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -112,7 +68,6 @@ def test_the_run_folder(small, data, script):
         "grad_norm",
         "completion_tokens",
         "kl",
-        "entropy",
         "learning_rate",
         "memory/peak_gib",
         "constant_groups",
@@ -120,10 +75,10 @@ def test_the_run_folder(small, data, script):
     }
     expected |= {f"{name}/{kind}" for name in ("reward", "advantage", "length") for kind in ("mean", "min", "max")}
     expected |= {"time/step", "time/prepare", "time/update"}
-    expected |= (
-        {"time/sample", "time/reward", "ratio", "clip_fraction", "reward/varied/mean"} if script != "gpo" else set()
-    )
+    expected |= {"time/sample", "time/reward", "reward/varied/mean"} if script != "gpo" else set()
     assert expected <= rows[1].keys()
+    phases = sum(seconds for name, seconds in rows[2].items() if name.startswith("time/") and name != "time/eval")
+    assert rows[2]["time/step"] >= phases / 2 > 0  # the step holds its phases, each counted once
     glossary = (ROOT / "docs/metrics.md").read_text()
     for name in {name for row in rows for name in row}:
         assert f"`{re.sub(r'^eval/|/(varied/)?(mean|min|max)$', '', name)}" in glossary or f"`{name}`" in glossary, name
@@ -136,6 +91,25 @@ def test_the_run_folder(small, data, script):
     assert json.loads((folder / "trace-rank0.json").read_text())["traceEvents"]
     assert f"{script}.py" in (folder / "model/README.md").read_text()
     assert transformers.AutoTokenizer.from_pretrained(folder / "model").chat_template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_entropy_is_the_policys_and_no_estimate(small, script):
+    flags = small(script, steps=1)
+    folder, model, entropies = train(script, **flags), naive.load(flags["model"]), []
+    for group in naive.stored_groups(flags) if script == "gpo" else rollouts(folder):
+        for i in range(len(group["rewards"])):
+            logits = model.lm_head(naive.forward(model, group, i, flags)[1]) / flags.get("temperature", 1)
+            entropies.append(torch.distributions.Categorical(logits=logits).entropy())
+    assert metrics(folder)[0]["entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("script", ONLINE)
+def test_the_ratio_is_one_until_the_policy_moves(small, script):
+    """With two epochs, the old log-probabilities come from a pass of their own."""
+    still, moved = (metrics(train(script, **small(script, steps=1, epochs=2, learning_rate=x)))[0] for x in (0.0, 3e-3))
+    assert (still["ratio"], still["clip_fraction"]) == (pytest.approx(1, abs=1e-4), 0)
+    assert abs(moved["ratio"] - 1) > 1e-3 and moved["clip_fraction"] > 0
 
 
 def test_zero_steps_only_evaluates(small, data):

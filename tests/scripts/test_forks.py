@@ -1,0 +1,167 @@
+"""Copies of the scripts, changed as a researcher would. Most of the changes are those of docs/forking.md."""
+
+import importlib
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+from support import DIGITS, ROOT, assert_same_gradient, assert_same_run, function
+
+from benchmark.runs import gradient, metrics, train
+from common import launch
+from common.errors import UserError
+
+SECTION = r"^## ([^\n]*), from (\w+)\.py$.*?```diff\n(.*?)```"
+GUIDE = {title: rest for title, *rest in re.findall(SECTION, (ROOT / "docs/forking.md").read_text(), re.M | re.S)}
+
+
+@pytest.fixture
+def fork(tmp_path, monkeypatch):
+    """Saves a script with a diff applied as mine.py, and returns the name under which `train` finds it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def make(script, diff=""):
+        source = (ROOT / f"{script}.py").read_text()
+        for hunk in filter(None, diff.split("@@\n")):
+            lines = hunk.splitlines(keepends=True)
+            old, new = ("".join(line[1:] for line in lines if line[0] in signs) for signs in (" -", " +"))
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        (tmp_path / "mine.py").write_text(source)
+        importlib.invalidate_caches()
+        sys.modules.pop("mine", None)
+        return "mine"
+
+    yield make
+    sys.modules.pop("mine", None)
+
+
+def distance(a, b, step):
+    ours, theirs = (torch.cat([x.flatten() for _, x in sorted(gradient(run, step).items())]) for run in (a, b))
+    return (ours - theirs).norm() / theirs.norm()
+
+
+def resumed(name, flags, unbroken):
+    shutil.copytree(unbroken, flags["output_dir"], ignore=shutil.ignore_patterns("step-000002"))
+    return train(name, **flags, resume=True)
+
+
+def test_the_guide_has_the_diffs_that_are_tested_here():
+    assert list(GUIDE) == ["ReMax", "An entropy bonus", "Replay", "Adafactor", "SAPO"]
+
+
+def test_remax_differs_and_learns(small, fork):
+    name = fork(*GUIDE["ReMax"])
+    assert distance(train(name, **small("rloo", steps=1)), train("rloo", **small("rloo", steps=1)), 1) > 0.1
+    options = {"reward": DIGITS, "steps": 25, "save_every": 0, "kl_coef": 0.0, "max_new_tokens": 4, "group_size": 8}
+    rows = metrics(train(name, **small("rloo", **options)))
+    assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.3
+
+
+def test_an_entropy_bonus_reaches_constant_groups_and_the_skip_is_announced(small, fork, capsys):
+    options = {"reward": function("constant"), "kl_coef": 0.0, "steps": 6, "save_every": 0}
+    assert {row["grad_norm"] for row in metrics(train("grpo", **small("grpo", **options)))} == {0}
+    assert capsys.readouterr().out.count("SKIP_ZERO_ADVANTAGE") == 1
+    rows = metrics(train(fork(*GUIDE["An entropy bonus"]), **small("grpo", **options)))
+    assert rows[-1]["entropy"] > rows[0]["entropy"] + 0.1
+    assert "SKIP_ZERO_ADVANTAGE" not in capsys.readouterr().out
+
+
+def test_replayed_episodes_are_trained_and_survive_a_resume(small, fork):
+    name, options = fork(*GUIDE["Replay"]), {"learning_rate": 0.0, "kl_coef": 0.0}
+    replayed, plain = (train(script, **small("grpo", **options)) for script in (name, "grpo"))
+    first, second = gradient(plain, 1), gradient(plain, 2)
+    assert_same_gradient(gradient(replayed, 2), {key: (first[key] + second[key]) / 2 for key in first})
+    assert_same_run(resumed(name, small("grpo", **options), replayed), replayed, 2)
+
+
+def test_adafactor_differs_and_resumes_but_not_from_adamw(small, fork):
+    name = fork(*GUIDE["Adafactor"])
+    unbroken = train(name, **small("grpo"))
+    assert metrics(unbroken)[1]["kl"] != metrics(train("grpo", **small("grpo")))[1]["kl"]
+    assert_same_run(resumed(name, small("grpo"), unbroken), unbroken, 2)
+    with pytest.raises(UserError, match="the state of Adafactor, and this run has AdamW"):
+        resumed(fork("grpo"), small("grpo"), unbroken)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_sapo_is_grpo_until_a_rollout_is_reused(small, fork, epochs):
+    options = {"steps": 1, "epochs": epochs, "kl_coef": 0.0}
+    sapo, plain = (train(script, **small("grpo", **options)) for script in (fork(*GUIDE["SAPO"]), "grpo"))
+    assert distance(sapo, plain, 1) < 1e-5 if epochs == 1 else distance(sapo, plain, 1) > 0.01
+
+
+QUANTILE = """\
+     experience = Experience(episodes, lengths, set(useful), tokens)
++    read = torch.isin(owner, torch.tensor(useful))
++    for flat in (*policy.read(episodes, useful), policy.log_probs(episodes, useful)):
++        assert torch.equal(flat.isnan(), ~read)
++    meter.set({"median": flat.quantile(0.5)})
+"""
+
+
+def test_skipped_episodes_cannot_pass_for_data(small, fork):
+    flags = small("grpo", reward=function("sometimes_constant"), kl_coef=0.0, steps=1)
+    assert metrics(train(fork("grpo", QUANTILE), **flags))[0]["median"] is None
+
+
+def test_a_run_bears_its_scripts_name_and_keeps_each_text(small, fork, tmp_path, capsys):
+    flags, first = small("grpo", resume=True), (ROOT / "grpo.py").read_text()
+    folder = train(fork("grpo"), **flags)
+    card = (folder / "model/README.md").read_text()
+    assert json.loads((folder / "config.json").read_text())["script"] == "mine"
+    assert "mine.py" in card and "grpo.py" not in card
+    train("mine", **flags | {"steps": 3})
+    train(fork("grpo", " import math\n+import os\n"), **flags | {"steps": 4})
+    kept = {path.name: path.read_text() for path in folder.glob("*.py")}
+    assert kept == {"mine.py": first, "mine.from-step-000004.py": (tmp_path / "mine.py").read_text()}
+    assert capsys.readouterr().out.count("The script differs") == 1
+
+
+def test_a_released_run_goes_on_under_its_forks_true_name_but_not_under_another_algorithm(small, fork):
+    flags = small("rloo", resume=True)
+    train("released.rloo", **flags)
+    with pytest.raises(UserError, match="the script was rloo"):
+        train(fork("grpo"), **flags | {"steps": 3})
+    assert len(metrics(train(fork("rloo"), **flags | {"steps": 3}))) == 3
+
+
+@pytest.mark.parametrize("script", ["grpo", "tests/released/grpo"])
+def test_a_forks_own_flags_are_its_own_business(small, fork, script, monkeypatch):
+    diff = "+    gamma: float = 1.0\n+    bonus: float = 0.0\n     mask_truncated: bool = False"
+    name, flags = fork(script, diff), small("grpo", steps=1, gamma=2.0, bonus=-1.0)
+    assert json.loads((train(name, **flags) / "config.json").read_text())["bonus"] == -1
+    with pytest.raises(UserError, match="--temperature must be greater"):
+        train(name, **small("grpo", temperature=0.0))
+
+
+def test_a_flag_can_be_fixed_on_resume(small, fork):
+    name = fork("grpo", "+    depth: Fixed[int] = 1\n     mask_truncated: bool = False")
+    flags = small("grpo", steps=1, resume=True)
+    train(name, **flags)
+    with pytest.raises(UserError, match="--depth was 1, and is now 2"):
+        train(name, **flags, depth=2)
+
+
+def test_a_renamed_flag_still_reaches_the_policy(small, fork, tmp_path):
+    name, flags = fork("grpo"), small("grpo", steps=1)
+    path = tmp_path / "mine.py"
+    path.write_text(path.read_text().replace("args.temperature", "args.tau").replace("  temperature:", "  tau:"))
+    flags["tau"] = flags.pop("temperature")
+    assert metrics(train(name, **flags))[0]["sampler_gap"] < 1e-4
+
+
+def test_help_leads_with_the_papers_flags(fork, monkeypatch, capsys):
+    module = importlib.import_module(fork("ppo"))
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--help"])
+    with pytest.raises(SystemExit):
+        launch(module.main, module.Args)
+    printed = capsys.readouterr().out
+    places = [
+        printed.index(f"--{flag} ") for flag in ("clip-low", "gamma", "kl-target", "steps", "model", "output-dir")
+    ]
+    assert places == sorted(places) and "hub id or folder" in printed

@@ -1,0 +1,87 @@
+"""Imports go one way, the scripts stand alone, and common holds no algorithm."""
+
+import ast
+import dataclasses
+import inspect
+import re
+
+import pytest
+from support import ROOT, SCRIPTS
+
+import common
+import gpo
+import grpo
+import ppo
+import rloo
+
+# Each may import those after it.
+ORDER = ["run", "task", "policy", "rewards", "data", "sampling", "chat", "models", "kernels"]
+ORDER += ["console", "flags", "episodes", "ranks", "errors"]
+PUBLIC = {"task", "policy", "console", "flags", "episodes", "ranks", "errors"}
+SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - set(ROOT.glob("common/_*.py")))
+
+
+def imports(path):
+    """Dotted names, down to the imported one."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_go_one_way():
+    assert {path.relative_to(ROOT).parts[1].removesuffix(".py") for path in SOURCES} == set(ORDER)
+    for path in SOURCES:
+        place = ORDER.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        for name in imports(path):
+            assert name[0] not in (*SCRIPTS, "benchmark"), path
+            assert name[0] != "common" or name[1] in ORDER[place:], (path, name)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_imports_only_the_documented_interface(script):
+    page = (ROOT / "docs/forking.md").read_text().partition("## The interface")[2]
+    for name in imports(ROOT / f"{script}.py"):
+        assert name[0] not in SCRIPTS
+        if name[0] == "common" and name[1] not in PUBLIC:
+            assert len(name) == 2 and f"`{name[1]}`" in page and hasattr(common, name[1]), name
+
+
+def test_common_holds_no_algorithm():
+    flags = [{field.name for field in dataclasses.fields(module.Args)} for module in (grpo, rloo, ppo, gpo)]
+    own = set.union(*flags) - (flags[0] & flags[1] & flags[2]) | {"kl_coef", "clip_low", "clip_high", "clip_fraction"}
+    assert {"cispo_cap", "gae_lambda", "value_layers", "teacher"} <= own
+    words = [r"\.backward\(", r"optimizer\.step", r"fully_shard\(", "DistributedDataParallel", '"ratio"', "advantage"]
+    for path in SOURCES:
+        assert not re.findall("|".join([*words, *own]), path.read_text()), path
+
+
+def test_only_patches_py_changes_a_stock_model():
+    changes = r"\.__class__ = |\.forward = |AttentionInterface|register_autocast"
+    assert [path.name for path in SOURCES if re.search(changes, path.read_text())] == ["patches.py"]
+
+
+@pytest.mark.parametrize(
+    ("names", "modules"),
+    [
+        (["wrap", "learning_rate"], [grpo, rloo, ppo, gpo]),
+        (["optimizer_step"], [grpo, rloo, gpo]),
+        (["sample", "rollout", "varies", "minibatches"], [grpo, rloo, ppo]),
+        (["group_rewards"], [grpo, rloo]),
+        (["evaluate"], [rloo, ppo]),
+    ],
+)
+def test_repeated_functions_have_the_same_source(names, modules):
+    for name in names:
+        assert len({inspect.getsource(getattr(module, name)) for module in modules}) == 1, name
+
+
+@pytest.mark.parametrize(
+    ("name", "starts"), [("update", ["logp, entropy =", "loss, stats ="]), ("optimizer_step", ['group["lr"] ='])]
+)
+def test_the_other_loops_differ_only_where_the_algorithms_do(name, starts):
+    sources = [inspect.getsource(getattr(module, name)).splitlines() for module in (grpo, rloo, ppo)]
+    differing = [lines[0].strip() for lines in zip(*sources, strict=True) if len(set(lines)) > 1]
+    assert [line[: len(start)] for line, start in zip(differing, starts, strict=True)] == starts
