@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from subprocess import CompletedProcess
 
-import torch
+import torch.distributed.run
 from support import ROOT
 
 from common.run import files
@@ -32,6 +32,11 @@ def as_main(words):
     """What `python WORDS` does."""
     sys.argv = words
     runpy.run_path(words[0], run_name="__main__")
+
+
+def as_torchrun(options, words):
+    """torchrun, forking its workers as well."""
+    torch.distributed.run.main([*options, "--start-method", "fork", "--run-path", *words])
 
 
 def die_before_publishing(name):

@@ -25,15 +25,8 @@ def function(name):
     return f"{ROOT}/tests/functions.py:{name}"
 
 
-def torchrun(ranks, *options):
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        str(ranks),
-        *(options or ["--standalone"]),
-    ]
+def torchrun(ranks):
+    return [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
 
 
 def command(script, **values):

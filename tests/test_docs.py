@@ -49,7 +49,7 @@ def test_links_lead_somewhere():
             assert (path.parent / target).exists(), (path, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-").replace(".", "") for heading in headings]
+                assert anchor in [re.sub("[.,`]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(("script", "words"), COMMANDS, ids=lambda value: str(value)[:40])

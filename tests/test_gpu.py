@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 GPUS = os.environ["PLAINRL_GPUS"]
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
-REHEARSED = ["log-probs", "Attention", "graph", "offloading", "reward model", "compiled", "decoding, qwen2"]
+REHEARSED = ["log-probs", "Attention", "graph", "offloading", "compiled", "decoding, qwen2"]
 
 
 def check(folder, *words):
@@ -42,7 +42,7 @@ def test_a_part_of_the_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout
     assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
     checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
-    assert len(checks) == 13 and {check["status"] for check in checks.values()} == {"passed"}
+    assert len(checks) == 12 and {check["status"] for check in checks.values()} == {"passed"}
     counts = checks["decoding, qwen2.5-0.5b"]["figures"]
     assert counts["host_reads_a_token"] == 3 and 24 * 7 < counts["launches_a_token"] < 1500
 

@@ -40,8 +40,8 @@ LIMITS = {
 
 
 def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **more: Any) -> Row:
-    replies = {"completions": ["12345", "no", "it is 7 or so"], "rewards": [1.0, 0.0, 0.4]}
-    rows = [{"prompt": f"add {i}+{'1+' * (i % 5)}2="} | replies for i in range(prompts)]
+    replies = {"completions": ["123", "no", "so 7"], "rewards": [1.0, 0.0, 0.4]}
+    rows = [{"prompt": f"add {i}+{'1+' * (4 + i % 5)}2="} | replies for i in range(prompts)]
     flags = {
         "model": tiny.build(kind, folder / "start", **SHAPE),
         "dataset": write_jsonl(folder / "rows.jsonl", rows),
@@ -56,7 +56,7 @@ def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **m
     }
     if script != "gpo":
         flags |= {"reward": f"{workloads.__file__}:varied", "save_rollouts": True}
-        flags |= {"group_size": 3, "max_new_tokens": 10, "temperature": 0.8, "epochs": 1}
+        flags |= {"group_size": 3, "max_new_tokens": 4, "temperature": 0.8, "epochs": 1}
     return flags | more
 
 

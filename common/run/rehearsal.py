@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from common.ranks import REHEARSAL_DEVICE as DEVICE
 
@@ -29,7 +28,13 @@ UPLOADING = {"tensor", "as_tensor", "new_tensor"}
 
 
 def _tensors(*values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            found += _tensors(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 def _storage(tensor: Any) -> Any:

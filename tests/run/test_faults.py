@@ -8,12 +8,13 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pytest
-from processes import as_main, die_before_publishing, fork
-from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, execute, function, torchrun
+from processes import as_main, as_torchrun, die_before_publishing, fork
+from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, function, torchrun
 
 from benchmark import tiny
 from benchmark.measure import free_port
@@ -68,8 +69,8 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(flags, unbroken):
 
 @pytest.mark.slow
 def test_torchrun_restarts_after_a_dead_rank(flags, unbroken, tmp_path):
-    launcher = torchrun(2, "--standalone", "--max-restarts", "1")
-    result = execute([*launcher, *command("ppo", **flags)], {"FAULT": f"SIGKILL {tmp_path}/sent"})
+    options = ["--nproc-per-node", "2", "--standalone", "--max-restarts", "1"]
+    result = fork(partial(as_torchrun, options, command("ppo", **flags)), env={"FAULT": f"SIGKILL {tmp_path}/sent"})
     assert result.returncode == 0, result.stderr[-3000:]
     assert "Resuming after step 2" in result.stdout
     assert [row["step"] for row in metrics(flags["output_dir"])] == [1, 2, 3, 4, 5, 6]
@@ -94,13 +95,11 @@ def test_sigterm_to_torchrun_saves_on_all_ranks(flags):
 @pytest.mark.slow
 def test_two_nodes_shard_within_and_replicate_across(small):
     flags, port = small("grpo", parallel="fsdp", shard_size=2), str(free_port())
-    nodes = []
-    for node in "01":
-        launcher = torchrun(
-            2, "--nnodes", "2", "--node-rank", node, "--master-addr", "127.0.0.1", "--master-port", port
-        )
-        nodes.append(subprocess.Popen([*launcher, *command("grpo", **flags)], env=ENV))
-    assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    shared = ["--nproc-per-node", "2", "--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", port]
+    nodes = [partial(as_torchrun, [*shared, "--node-rank", node], command("grpo", **flags)) for node in "01"]
+    with ThreadPoolExecutor() as threads:
+        for result in threads.map(fork, nodes):
+            assert result.returncode == 0, result.stderr[-3000:]
     single = train("grpo", **small("grpo"))
     assert rollouts(flags["output_dir"]) == rollouts(single)
     assert_same_gradient(gradient(flags["output_dir"], 1), gradient(single, 1))

@@ -133,6 +133,12 @@ def test_the_gpu_check_fails_on_a_fault(gpu, monkeypatch, tmp_path, target, repl
         scripts.CHECKS["gpo.py"](tmp_path, {})
 
 
+@pytest.mark.parametrize("name", ["reward model", "experts"])
+def test_the_checks_of_precision_pass(gpu, tmp_path, name):
+    """They raise if a weight is multiplied in float32. The rest of the rehearsal's part is in test_gpu.py."""
+    scripts.CHECKS[name](tmp_path, {})
+
+
 def test_the_speed_stages_timed_lines(gpu, monkeypatch, tmp_path):
     """With a clock that ticks once a token, and limits of one byte and one FLOP a second."""
     monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen3", 0, 0, 0, 1, 4, 2))

@@ -19,7 +19,8 @@ def check(script, flags):
 
 
 # RLOO asks the same of a model as GRPO. PPO also asks for hidden states, and GPO has stored tokens in place of samples.
-ARCHITECTURES = [(script, name) for script in ("grpo", "ppo") for name in FAST + PADDED]
+ARCHITECTURES = [("grpo", name) for name in FAST + PADDED]
+ARCHITECTURES += [("ppo", name) for name in ("llama", "gpt2", *PADDED)]  # the fast path has the hidden states anyway
 ARCHITECTURES += [("rloo", "llama"), ("rloo", "window"), *(("gpo", name) for name in ("llama", *PADDED[-4:]))]
 
 
