@@ -341,10 +341,10 @@ def optimizer_step(policy: Policy, optimizer: torch.optim.Optimizer, args: Args,
     meter.gradient(norm, rate)
 
 
-def minibatches(args: Args, step: int, completions: int | None = None) -> Iterator[list[int]]:
+def minibatches(args: Args, step: int) -> Iterator[list[int]]:
     """The completions of each optimizer step. Groups are shuffled whole, so they can still share their prompt."""
     rng = np.random.default_rng([args.seed, step])
-    groups = np.arange(completions or args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
+    groups = np.arange(args.prompts_per_step * args.group_size).reshape(-1, args.group_size)
     for _ in range(args.epochs):
         shuffled = rng.permutation(groups).flatten()
         yield from (part.tolist() for part in np.array_split(shuffled, args.minibatches))
@@ -361,7 +361,8 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    for minibatch in minibatches(args, step, len(experience.episodes)):
+    groups = len(experience.episodes) // args.group_size  # with any that were added to the rollout
+    for minibatch in minibatches(replace(args, prompts_per_step=groups), step):
         # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)

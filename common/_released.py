@@ -1,21 +1,25 @@
 """The import paths and helpers of release 0.1.0, which keep working. Nothing else in the project uses them."""
 
 import inspect
+import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields, make_dataclass
+from contextlib import suppress
+from dataclasses import asdict, fields, make_dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from common.console import say
 from common.data.answers import matches_only_as_text
 from common.episodes import Episode
 from common.errors import require
 from common.flags import AtMostOne, NonNegative, Positive, check_ranges
+from common.run import values
 from common.run.flags import OnlineFlags, check_sharding
-from common.run.lifecycle import Run
+from common.run.lifecycle import Origin, Run
 from common.run.metrics import Meter
 
 T = TypeVar("T")
@@ -90,11 +94,21 @@ class _ReleasedMeter(Meter):
             self.idle = not values.any()
 
 
+def _fields_or_json(name: str, value: Any) -> dict[str, Any]:
+    """A released script may carry whatever `asdict` and JSON take, even if that does not return as it was."""
+    exact = values.fields_of(name, value)
+    inexact = [field for field, x in exact.items() if not values.survives_json(x) and values.obstacle(x)]
+    for field in inexact:
+        with suppress(TypeError):  # the checkpoint refuses what JSON does not take either
+            exact[field] = json.loads(json.dumps(asdict(value)[field]))
+            say(f"Warning: after a resume, {name}.{field} will come back as JSON's lists and dicts.")
+    return exact
+
+
 def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, **more: Any) -> T:
     """Call `make`, and fill each of its keyword-only parameters from the flag of the same name."""
-    if make is Run:  # the first thing that a released script makes
+    if isinstance(make, type) and issubclass(make, Run):  # the first thing that a released script makes
         check_flags(flags)
-        more = {"fixed_flags": FIXED_FLAGS, "meter_type": _ReleasedMeter} | more
     names = [p.name for p in inspect.signature(make).parameters.values() if p.kind == p.KEYWORD_ONLY]
     return make(*arguments, **{name: flags[name] for name in names if name in flags} | more)
 
@@ -119,6 +133,7 @@ def _forward(module: ModuleType, home: str, name: str) -> None:
 
 
 def install() -> None:
+    Run.origin = Origin(None, FIXED_FLAGS, _ReleasedMeter, _fields_or_json)
     for package, names in MOVED_MODULES.items():
         for name in names.split():
             module = sys.modules[f"common.{name}"] = import_module(f"common.{package}.{name}")

@@ -4,10 +4,11 @@ temperature: Positive[float] = 1.0  # this comment is the flag's help
 seed: Fixed[NonNegative[int]] = 0
 """
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar
 
 from common.errors import require
 
@@ -31,8 +32,12 @@ def spelled(name: str) -> str:
 
 
 def _marks(flags: type) -> dict[str, tuple[Any, ...]]:
-    hints = get_type_hints(flags, include_extras=True)
-    return {name: getattr(hint, "__metadata__", ()) for name, hint in hints.items()}
+    """A flag that a subclass declares again, for another default, keeps the marks that it had."""
+    marks: dict[str, tuple[Any, ...]] = {}
+    for kind in reversed(flags.__mro__):
+        for name, hint in inspect.get_annotations(kind, eval_str=True).items():
+            marks[name] = marks.get(name, ()) + getattr(hint, "__metadata__", ())
+    return marks
 
 
 def fixed_flags(flags: type) -> list[str]:

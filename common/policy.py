@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from common import ranks
 from common.chat.tokenizer import Tokenizer
-from common.episodes import Episode, token_owners
+from common.episodes import Episode
 from common.models import loader, lora, patches
 from common.models.loader import Source
 from common.models.packing import Batch
@@ -81,7 +81,10 @@ class Policy(nn.Module):
     def read(
         self, episodes: Sequence[Episode], which: Iterable[int] | None = None, **options: Any
     ) -> tuple[Tensor, ...]:
-        """Each output of `forward` as a flat tensor [N], with NaN for episodes outside `which`. All ranks call it."""
+        """Each output of `forward` as a flat tensor [N] over all chosen tokens. All ranks must call it.
+
+        Episodes outside `which` get `settings.unread_value`, which `Settings.from_flags` makes NaN.
+        """
         batches = self.micro_batches(episodes, which)
         mine = torch.cat([torch.stack(self(batch, **options)) for batch in batches], dim=1)  # [outputs, my tokens]
         flat = mine.new_zeros(len(mine) + 1, sum(episode.length for episode in episodes))  # [outputs + 1, N]
@@ -89,14 +92,10 @@ class Policy(nn.Module):
         flat[:-1, index] = mine
         flat[-1, index] = 1
         *outputs, was_read = ranks.add_up(flat)
-        return tuple(output.where(was_read > 0, torch.nan) for output in outputs)
+        return tuple(output.where(was_read > 0, self.settings.unread_value) for output in outputs)
 
     def log_probs(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> Tensor:
-        """[N] the first output of `read`."""
-        numbers = list(range(len(episodes)) if which is None else which)
-        logp = self.read(episodes, numbers)[0]
-        unread = ~torch.isin(token_owners(episodes), torch.tensor(numbers))
-        return logp.masked_fill(unread.to(logp.device), self.settings.unread_log_prob)
+        return self.read(episodes, which)[0]
 
     def reference(self, source: Source | None = None) -> Scorer:
         """`source`, or else the policy before any training. Under a new adapter, that needs no second model."""

@@ -3,20 +3,24 @@
 import importlib
 import json
 import shutil
+from dataclasses import make_dataclass
 from functools import reduce
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import patch
 
 import pytest
+import torch
 from common.tokenizer import Tokenizer
 from released import api
 from support import SCRIPTS, assert_same_run, function
 
 from benchmark.runs import train
 from common.episodes import Episode, Prompt
+from common.errors import UserError
 from common.models import Source
 from common.policy import Policy, Settings
+from common.run import Run
 
 NAMES = json.loads(Path(api.__file__).with_suffix(".json").read_text())
 
@@ -53,10 +57,35 @@ def test_patching_through_either_path_reaches_the_other(old, new):
         assert resolve_name(old) is resolve_name(new) != "marker"
 
 
-def test_a_released_policy_gives_zeros_for_the_log_probs_that_it_skips(model):
+def test_a_released_policy_gives_zeros_for_what_it_skips(model):
     episodes = [Episode(Prompt([9, 10]), ids=[11], chosen=[True])] * 2
-    logp = Policy(Tokenizer(Source(model())), Settings(longest=9)).log_probs(episodes, [1])
-    assert logp[1] < logp[0] == 0
+    logp, entropy = Policy(Tokenizer(Source(model())), Settings(longest=9)).read(episodes, [1])
+    assert logp[1] < logp[0] == 0 == entropy[0]
+
+
+def test_a_run_that_is_made_directly_keeps_its_seed_and_stores_what_json_takes(model, tmp_path, capsys):
+    class Subclass(Run):
+        pass
+
+    inner = make_dataclass("Inner", ["x"])
+    state = make_dataclass("State", ["nested", "counts"])(inner(1), {1: 2})
+    policy = Policy(Tokenizer(Source(model())), Settings(longest=9))
+
+    def start(seed):
+        run = Subclass("mine", {"seed": seed}, output_dir=str(tmp_path), steps=1, resume=True)
+        run.start(policy, torch.optim.SGD(policy.parameters()), state=state)
+        return run
+
+    run = start(0)
+    with run.step(1):
+        pass
+    run.finish()
+    assert "will come back as JSON" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--seed was 0"):
+        start(5)
+    state.counts = None
+    start(0).finish()
+    assert (state.nested, state.counts) == ({"x": 1}, {1: 2})
 
 
 OPTIONS = {

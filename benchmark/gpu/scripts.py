@@ -30,6 +30,7 @@ from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.rewards.reward_model import RewardModel
 from common.run.lifecycle import Run
+from common.sampling import graphs
 
 # Heads that FlexAttention takes, and weights of a size at which bfloat16 rounds as it does in real models.
 SHAPE: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.05}
@@ -72,6 +73,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
     if flags.get("compile"):
         promised.append((torch.cuda.CUDAGraph, "replay"))
     calls: Counter[str] = Counter()
+    policies: list[Policy] = []
     start = Run.start
 
     def counting(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,6 +89,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
         logprobs.tile_functions.cache_clear()  # it may hold the kernels of an earlier check
         logprobs.tile_functions("cuda")
         calls.clear()
+        policies.append(policy)
         return start(run, policy, *rest, **carried)
 
     with ExitStack() as stack:
@@ -94,6 +97,8 @@ def _no_fallback(flags: Row) -> Iterator[None]:
         for owner, name in promised:
             stack.enter_context(patch.object(owner, name, counting(name, getattr(owner, name))))
         yield
+    if flags.get("compile"):  # a capture that is then refused has been replayed once too
+        require(policies[0].sampler.model not in graphs.REFUSED, "sampling fell back from its CUDA graph")
     called = ranks.gather(list(calls))
     missing = [name for _, name in promised if name not in called]
     require(not missing, f"the run fell back, and never called {', '.join(missing)}")
@@ -189,6 +194,8 @@ def _rank_main(rank: int, count: int, port: int, plans: list[Row]) -> None:
 def every_gpu(folder: Path, figures: dict[str, Any]) -> None:
     count = figures["ranks"] = 2 if ranks.REHEARSAL else torch.cuda.device_count()
     modes: dict[str, Row] = {"ddp": {}, "fsdp": {"parallel": "fsdp"}} if count > 1 else {}
+    if count == 1:
+        figures["ran"] = "only an all-reduce, since DDP needs two GPUs"
     if count % 2 == 0:
         modes["replicated"] = {"parallel": "fsdp", "shard_size": count // 2}
     plans = [_flags("grpo", folder / name, prompts=5 * count, **options) for name, options in modes.items()]

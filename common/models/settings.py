@@ -35,7 +35,7 @@ class Settings(PolicyFlags):
     longest: int  # the most tokens that an episode can have
     longest_prompt: int = 0
     temperature: float = 1.0
-    unread_log_prob: float = 0.0  # what `log_probs` gives for episodes that it is told to leave out
+    unread_value: float = 0.0  # what a policy gives for episodes that it is told not to read; released forks count on 0
 
     @classmethod
     def from_flags(cls, args: PolicyFlags, task: Lengths, *, temperature: float) -> Self:
@@ -43,6 +43,6 @@ class Settings(PolicyFlags):
             longest=task.longest,
             longest_prompt=task.longest_prompt,
             temperature=temperature,
-            unread_log_prob=float("nan"),
+            unread_value=float("nan"),  # which cannot pass for data
             **{flag.name: getattr(args, flag.name) for flag in fields(PolicyFlags)},
         )

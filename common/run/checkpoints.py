@@ -89,30 +89,31 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def _set_aside(model: nn.Module, optimizer: torch.optim.Optimizer, carried: dict[str, Any]) -> dict[str, Any]:
-    """What neither JSON nor torch.distributed.checkpoint would give back as it was, as `SECTION/NAME/FIELD`."""
-    aside: dict[str, Any] = {}
-    for name, fields in carried.items():
-        aside |= {f"carried/{name}/{field}": x for field, x in fields.items() if not values.survives_json(x)}
-    for name, weight in _weights(model).items():
-        fields = optimizer.state.get(weight, {})
-        aside |= {f"optimizer/{name}/{field}": x for field, x in fields.items() if not isinstance(x, Tensor)}
+def _storable(aside: dict[str, Any]) -> dict[str, Any]:
     for key, value in aside.items():
-        values.check_storable(key, value)
+        obstacle = values.obstacle(value)
+        kinds = "numbers, text, tensors and episodes, in lists, tuples, sets and dicts"
+        require(not obstacle, f"A checkpoint cannot hold {key}, because of {obstacle}. It takes {kinds}.")
     return aside
+
+
+def carried_aside(carried: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The carried values that JSON would not give back as they were, as `carried/NAME/FIELD`."""
+    every = {f"carried/{name}/{field}": x for name, fields in carried.items() for field, x in fields.items()}
+    return _storable({key: x for key, x in every.items() if not values.survives_json(x)})
 
 
 def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any], keep: int) -> None:
     """Write a checkpoint for `state["step"]`, and only then delete all but the last `keep`. All ranks call it."""
     folder = root / f"step-{state['step']:06d}"
     draft = files.draft_of(folder)
-    tensors = {}
+    every: dict[str, Any] = {}
     for name, weight in _weights(model).items():
-        tensors[f"weights/{name}"] = weight.detach()
-        fields = optimizer.state.get(weight, {})
-        tensors |= {f"optimizer/{name}/{field}": x for field, x in fields.items() if isinstance(x, Tensor)}
+        every[f"weights/{name}"] = weight.detach()
+        every |= {f"optimizer/{name}/{field}": x for field, x in optimizer.state.get(weight, {}).items()}
+    tensors = {key: x for key, x in every.items() if isinstance(x, Tensor)}
     carried = state.get("carried", {})
-    aside = _set_aside(model, optimizer, carried)
+    aside = carried_aside(carried) | _storable({key: x for key, x in every.items() if key not in tensors})
     plain = {name: {field: x for field, x in carried[name].items() if values.survives_json(x)} for name in carried}
     state = state | {"format_version": 2 if aside else 1, "optimizer": type(optimizer).__name__, "carried": plain}
     with files.writing(folder):

@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 import uuid
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -22,7 +22,7 @@ from common.console import say
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.policy import Policy
-from common.run import checkpoints, files
+from common.run import checkpoints, files, values
 from common.run.export import export
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
@@ -39,15 +39,20 @@ def _versions() -> dict[str, str]:
     return versions | {"torch": str(torch.__version__)}  # the package's metadata may leave out the build, as +cu130
 
 
-def _fields_of(name: str, value: Any) -> dict[str, Any]:
-    require(
-        is_dataclass(value), f"A checkpoint cannot hold `{name}`. Give run.start a dataclass that has it as a field."
-    )
-    return {field.name: getattr(value, field.name) for field in fields(value)}
+@dataclass(frozen=True)
+class Origin:
+    """What a run knows of the script that makes it."""
+
+    text: bytes | None = None
+    fixed_flags: Collection[str] = ()
+    meter: type[Meter] = Meter
+    fields_of: Callable[[str, Any], dict[str, Any]] = values.fields_of
 
 
 class Run:
     """All ranks make every call. `flags` is recorded; the keyword arguments are the flags of the same names."""
+
+    origin = Origin()  # without `from_flags`, it is the one in _released.py
 
     def __init__(
         self,
@@ -63,9 +68,7 @@ class Run:
         save_rollouts: bool = False,
         profile: bool = False,
         track: bool = False,
-        script_file: Path | None = None,
-        fixed_flags: Collection[str] = (),
-        meter_type: type[Meter] = Meter,
+        run_origin: Origin | None = None,
     ) -> None:
         """Check the folder. Nothing is written before `start`, so a mistyped flag leaves nothing behind."""
         self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
@@ -78,8 +81,7 @@ class Run:
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
         self.signal = 0
-        self.fixed_flags, self.meter_type = fixed_flags, meter_type
-        self.script_text = script_file.read_bytes() if script_file else None
+        self.origin = run_origin or self.origin
         self._noted: set[str] = set()
         if track:
             import_extra("wandb", "wandb", "--track")
@@ -103,8 +105,7 @@ class Run:
             save_rollouts=getattr(args, "save_rollouts", False),  # an offline script has none
             profile=args.profile,
             track=args.track,
-            script_file=Path(script_file),
-            fixed_flags=fixed_flags(type(args)),
+            run_origin=Origin(Path(script_file).read_bytes(), fixed_flags(type(args))),
         )
 
     def _refuse_overwrite(self) -> None:
@@ -120,8 +121,8 @@ class Run:
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
         # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
-        renamed = self.script_text and not kept_script and self.previous.keys() - {"fingerprints"} <= self.config.keys()
-        for name in self.fixed_flags if renamed else ("script", *self.fixed_flags):
+        renamed = self.origin.text and not kept_script and self.previous.keys() - {"fingerprints"} <= self.config.keys()
+        for name in self.origin.fixed_flags if renamed else ("script", *self.origin.fixed_flags):
             before, today = self.previous.get(name), self.config.get(name)
             label = "the script" if name == "script" else spelled(name)
             same = before == today or name not in self.previous
@@ -162,10 +163,10 @@ class Run:
         name = self.config["script"]
         copies = [*self.folder.glob(f"{glob.escape(name)}.py")]
         copies += sorted(self.folder.glob(f"{glob.escape(name)}.from-step-*.py"))
-        if self.script_text is None or (copies and copies[-1].read_bytes() == self.script_text):
+        if self.origin.text is None or (copies and copies[-1].read_bytes() == self.origin.text):
             return
         path = self.folder / (f"{name}.from-step-{step:06d}.py" if copies else f"{name}.py")
-        path.write_bytes(self.script_text)
+        path.write_bytes(self.origin.text)
         if copies:
             say(f"The script differs from {copies[-1]}, and is kept as {path.name}.")
 
@@ -193,9 +194,9 @@ class Run:
             f"The run has made {state['step']} steps, more than --steps {self.steps}. {fix}",
         )
         if found:
-            for name, values in checkpoints.load(found[0], policy, optimizer).items():
+            for name, fields in checkpoints.load(found[0], policy, optimizer).items():
                 require(name in carried, f"Cannot resume: {found[0]} carries `{name}`, and this script does not.")
-                for field, value in values.items():
+                for field, value in fields.items():
                     object.__setattr__(carried[name], field, value)  # even if the dataclass is frozen
             say(f"Resuming after step {state['step']}, from {found[0]}.")
         if policy.settings.longest - 1 > policy.budget:
@@ -224,7 +225,7 @@ class Run:
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[Meter]:
         """Yields the step's meter. Afterwards: log, save if that is due, and exit if a signal came."""
-        meter = self.meter_type()
+        meter = self.origin.meter()
         # The second step is the first that is typical.
         tracing = self.profile and step == min(self.first + 1, self.steps)
         try:
@@ -239,7 +240,7 @@ class Run:
             raise
 
     def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
-        values = meter.result()
+        figures = meter.result()
         for note in meter.notes:
             if note not in self._noted:
                 self._noted.add(note)
@@ -250,19 +251,24 @@ class Run:
             if self.logs and (step or meter.held_out):
                 if self.save_rollouts and step:
                     self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
-                self.logs.write(step, values, meter.episodes, meter.held_out)
+                self.logs.write(step, figures, meter.episodes, meter.held_out)
                 if step:
-                    self.logs.count_idle(meter.idle)
+                    self.logs.count_idle(meter.idle or figures.get("grad_norm") == 0)
+        if step == self.first:  # so that a value that cannot be saved costs one step, and not all until the first save
+            checkpoints.carried_aside(self._carried_fields())
         stop = max(ranks.gather([self.signal]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
             with files.writing(self.folder):
                 state: dict[str, Any] = {"step": step, "journals": self.logs.sync() if self.logs else {}}
-            state["carried"] = {name: _fields_of(name, value) for name, value in self.carried.items()}
+            state["carried"] = self._carried_fields()
             checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
         if stop and step < self.steps:
             say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
             ranks.barrier()
             sys.exit(128 + stop)
+
+    def _carried_fields(self) -> dict[str, dict[str, Any]]:
+        return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
 
     def _close(self) -> None:
         for number, handler in self._handlers.items():

@@ -3,6 +3,10 @@
 import array
 import io
 import pickle
+import re
+from dataclasses import fields, is_dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +14,11 @@ import torch
 
 from common import ranks
 from common.episodes import Episode, Prompt
-from common.errors import UserError
+from common.errors import brief, require
 
 # Beside what torch's own safe loader builds. A prompt's ids are an array.
 SAFE_TYPES: list[Any] = [Episode, Prompt, array.array, array._array_reconstructor]  # type: ignore[attr-defined]
+SAFE_TYPES += [date, datetime, time, timedelta, timezone, Decimal]  # which a Parquet row may hold
 
 
 def survives_json(value: Any) -> bool:
@@ -30,11 +35,18 @@ def load(file: Path | io.BytesIO) -> Any:
         return torch.load(file, map_location={"cuda:0": str(ranks.device())}, weights_only=True)
 
 
-def check_storable(what: str, value: Any) -> None:
+def obstacle(value: Any) -> str | None:
+    """What in the value keeps it from being stored and loaded again, if anything."""
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)
         load(io.BytesIO(buffer.getvalue()))
-    except (pickle.PickleError, TypeError, AttributeError):
-        kinds = "numbers, text, tensors and episodes, in lists, tuples, sets and dicts"
-        raise UserError(f"A checkpoint cannot hold {what}, a {type(value).__name__}. It takes {kinds}.") from None
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        unsafe = re.search(r"GLOBAL ([\w.]+)", str(error))  # torch names the type amid advice that does not apply
+        return unsafe[1] if unsafe else brief(error)
+    return None
+
+
+def fields_of(name: str, value: Any) -> dict[str, Any]:
+    require(is_dataclass(value), f"A checkpoint cannot hold `{name}`. Make it a field of a dataclass.")
+    return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -13,7 +13,7 @@ from common.errors import brief
 
 Step = Callable[[], Tensor]
 
-_refused: WeakSet[nn.Module] = WeakSet()
+REFUSED: WeakSet[nn.Module] = WeakSet()  # models that are not tried again
 
 
 @contextmanager
@@ -47,12 +47,12 @@ def _capture(step: Step) -> Step:
 
 def replayable(step: Step, model: nn.Module) -> Step:
     """A faster `step`, or else `step` itself. It must be safe to run twice, and find its inputs in fixed tensors."""
-    if model in _refused:
+    if model in REFUSED:
         return step
     step()  # compiles and warms up
     try:
         return _capture(step)
     except RuntimeError as error:
-        _refused.add(model)
+        REFUSED.add(model)
         say(f"Sampling uses no CUDA graph, because the capture failed: {brief(error, 100)}")
         return step

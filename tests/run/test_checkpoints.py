@@ -3,12 +3,16 @@
 import copy
 import math
 import os
+from array import array
 from collections import Counter, deque
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 import torch
 from support import ROOT
 
+from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.run import checkpoints
 
@@ -62,9 +66,16 @@ def test_a_stored_checkpoint_of_version_2_opens():
     torch.testing.assert_close(model.weight, trained("LBFGS", 4)[0].weight, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("value", [deque([1]), lambda: 1, [range(3)]], ids=["deque", "function", "nested"])
-def test_other_values_are_refused_before_anything_is_written(tmp_path, value):
-    with pytest.raises(UserError, match="cannot hold carried/mine/odd"):
+def test_an_episode_with_a_parquet_rows_values_can_be_carried(tmp_path):
+    row = {"at": datetime(2020, 1, 2, tzinfo=UTC), "price": Decimal("1.5")}
+    carried = {"mine": {"episodes": [Episode(Prompt(array("i", [1]), columns=row), reward=1.0)]}}
+    checkpoints.save(tmp_path, *trained("SGD", 1)[:2], {"step": 1, "carried": carried}, keep=1)
+    assert trained("SGD", 0, tmp_path / "step-000001")[2] == carried
+
+
+@pytest.mark.parametrize(("value", "cause"), [(deque([1]), "deque"), (lambda: 1, "lambda"), ([range(3)], "range")])
+def test_other_values_are_refused_before_anything_is_written(tmp_path, value, cause):
+    with pytest.raises(UserError, match=f"cannot hold carried/mine/odd, because of .*{cause}"):
         checkpoints.save(tmp_path, *trained("SGD", 1)[:2], {"step": 1, "carried": {"mine": {"odd": value}}}, keep=1)
     assert not os.listdir(tmp_path)
 

@@ -133,6 +133,13 @@ def test_the_gpu_check_fails_on_a_fault(gpu, monkeypatch, tmp_path, target, repl
         scripts.CHECKS["gpo.py"](tmp_path, {})
 
 
+@pytest.mark.slow
+def test_the_gpu_check_fails_on_a_graph_that_is_refused(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(rehearsal.Graph, "replay", lambda graph: graph.operations[-1][-1].zero_())
+    with pytest.raises(UserError, match="fell back from its CUDA graph"):
+        scripts.CHECKS["compiled"](tmp_path, {})
+
+
 @pytest.mark.parametrize("name", ["reward model", "experts"])
 def test_the_checks_of_precision_pass(gpu, tmp_path, name):
     """They raise if a weight is multiplied in float32. The rest of the rehearsal's part is in test_gpu.py."""

@@ -101,12 +101,28 @@ QUANTILE = """\
 +    for flat in (*policy.read(episodes, useful), policy.log_probs(episodes, useful)):
 +        assert torch.equal(flat.isnan(), ~read)
 +    meter.set({"median": flat.quantile(0.5)})
++    tokens["advantage"] *= flat >= flat.quantile(0.5)
 """
 
 
-def test_skipped_episodes_cannot_pass_for_data(small, fork):
+def test_skipped_episodes_cannot_pass_for_data(small, fork, capsys):
     flags = small("grpo", reward=function("sometimes_constant"), kl_coef=0.0, steps=1)
     assert metrics(train(fork("grpo", QUANTILE), **flags))[0]["median"] is None
+    assert "no learning signal" in capsys.readouterr().out
+
+
+def test_a_value_that_cannot_be_carried_is_refused_after_one_step(small, fork):
+    script, diff = GUIDE["Replay"]
+    flags = small("grpo", steps=9, save_every=0)
+    with pytest.raises(UserError, match="carried/replay/episodes, because of .*numpy"):
+        train(fork(script, diff.replace("replay.episodes, episodes\n", "[], np.ones(2)\n")), **flags)
+    assert len(metrics(flags["output_dir"])) == 1
+
+
+def test_an_inherited_flag_with_a_new_default_keeps_its_range(small, fork):
+    name = fork("grpo", "+    keep_checkpoints: int = 5\n     mask_truncated: bool = False")
+    with pytest.raises(UserError, match="--keep-checkpoints must be greater"):
+        train(name, **small("grpo", keep_checkpoints=0))
 
 
 def test_a_run_bears_its_scripts_name_and_keeps_each_text(small, fork, tmp_path, capsys):
