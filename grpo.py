@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, random_numbers, ranks, timed
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Fixed, NonNegative, Positive
@@ -57,6 +57,7 @@ class Args(OnlineFlags):
     loss_type: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"] = "grpo"  # the ratio, clip and token weights
     scale_rewards: Literal["group", "batch", "none"] = "group"  # whose deviation divides the advantage
     cispo_cap: Positive[float] = 5.0  # the largest importance weight under cispo
+    tis_cap: Positive[float | None] = None  # correct for the sampler's rounding, with weights of at most this, as 2
     truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
     mask_truncated: bool = False  # leave completions that did not finish out of the loss
     dynamic_sampling_rounds: NonNegative[int] = 0  # further rounds of fresh prompts to replace groups of equal rewards
@@ -106,20 +107,15 @@ class Args(OnlineFlags):
 def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     """Add one turn to each episode, token by token."""
     assert args.max_new_tokens
-    uniforms = random_numbers(episodes, args.max_new_tokens)
-    decoder = policy.sampler.decoder(episodes, args.max_new_tokens)
-    for t in range(args.max_new_tokens):
-        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
-        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
+    # An episode leaves `live` when it finishes or reaches the limit, and one that is waiting takes its place.
+    for live, logits, uniforms in policy.sampler.decode(episodes, args.max_new_tokens, args.sample_rows):
+        logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
+        tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        live = [episodes[i] for i in decoder.live]
-        for episode, token, logp in zip(live, tokens.tolist(), token_logps.tolist(), strict=True):
-            episode.append(token, logp)
+        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # together: one wait for the device
+        for episode, (token, logp) in zip(live, drawn, strict=True):
+            episode.append(int(token), logp)
             episode.finished = policy.tokenizer.stops(episode)
-        finished = [episode.finished for episode in live]
-        if all(finished) or t + 1 == args.max_new_tokens:
-            break
-        decoder.advance(tokens, finished)
 
 
 def rollout(
@@ -131,8 +127,7 @@ def rollout(
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
         while going:  # once, unless an environment asks for more turns
-            for start in range(0, len(going), args.sample_rows):
-                sample(policy, going[start : start + args.sample_rows], args)
+            sample(policy, going, args)
             going = task.respond(going)
     with meter.time("reward"):
         task.score(mine, step)
@@ -188,6 +183,8 @@ def prepare(
         tokens["old_logp"] = policy.log_probs(episodes, useful)  # afresh: the sampler's differ by rounding
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes, useful)
+    if args.tis_cap:
+        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
     experience = Experience(episodes, lengths, set(useful), tokens)
     if teacher:
         advantages = distil(experience, teacher, args, meter)
@@ -225,14 +222,18 @@ def grpo_loss(
     owner: Tensor,
     old_logp: Tensor | None = None,
     ref_logp: Tensor | None = None,
+    sampler_logp: Tensor | None = None,
 ) -> Loss:
     """One micro-batch's share of the loss. Every tensor is [n]; `owner` numbers each token's completion."""
     # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
-    log_ratio = logp - (logp.detach() if old_logp is None else old_logp)
+    old_logp = logp.detach() if old_logp is None else old_logp
+    log_ratio = logp - old_logp
     if args.loss_type in LATER_LOSSES:
         loss, stats = LATER_LOSSES[args.loss_type](logp, log_ratio, advantage, owner, args)
     else:
         loss, stats = clipped_loss(log_ratio, advantage, args)
+    if sampler_logp is not None:
+        loss = loss * tis_weights(old_logp, sampler_logp, args)
     if ref_logp is not None:
         gap = (ref_logp - logp).clamp(max=20)
         stats["kl"] = gap.expm1() - gap  # k3: unbiased and never negative
@@ -260,6 +261,11 @@ def cispo_loss(logp: Tensor, log_ratio: Tensor, advantage: Tensor, owner: Tensor
 
 
 LATER_LOSSES = {"gspo": gspo_loss, "cispo": cispo_loss}
+
+
+def tis_weights(old_logp: Tensor, sampler_logp: Tensor, args: Args) -> Tensor:
+    """Truncated importance sampling: the tokens came from the sampler, which rounds otherwise than training does."""
+    return (old_logp - sampler_logp).exp().clamp(max=args.tis_cap)
 
 
 def equal_token_weights(lengths: Tensor, args: Args) -> Tensor:

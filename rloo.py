@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, random_numbers, ranks, timed
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Fixed, NonNegative, Positive
@@ -97,20 +97,15 @@ class Args(OnlineFlags):
 def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
     """Add one turn to each episode, token by token."""
     assert args.max_new_tokens
-    uniforms = random_numbers(episodes, args.max_new_tokens)
-    decoder = policy.sampler.decoder(episodes, args.max_new_tokens)
-    for t in range(args.max_new_tokens):
-        logps = (decoder.logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
-        tokens = draw(logps, uniforms[decoder.live, t], args.top_k, args.top_p, policy.tokenizer.placeholder_ids)
+    # An episode leaves `live` when it finishes or reaches the limit, and one that is waiting takes its place.
+    for live, logits, uniforms in policy.sampler.decode(episodes, args.max_new_tokens, args.sample_rows):
+        logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
+        tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        live = [episodes[i] for i in decoder.live]
-        for episode, token, logp in zip(live, tokens.tolist(), token_logps.tolist(), strict=True):
-            episode.append(token, logp)
+        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # together: one wait for the device
+        for episode, (token, logp) in zip(live, drawn, strict=True):
+            episode.append(int(token), logp)
             episode.finished = policy.tokenizer.stops(episode)
-        finished = [episode.finished for episode in live]
-        if all(finished) or t + 1 == args.max_new_tokens:
-            break
-        decoder.advance(tokens, finished)
 
 
 def rollout(
@@ -122,8 +117,7 @@ def rollout(
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
         while going:  # once, unless an environment asks for more turns
-            for start in range(0, len(going), args.sample_rows):
-                sample(policy, going[start : start + args.sample_rows], args)
+            sample(policy, going, args)
             going = task.respond(going)
     with meter.time("reward"):
         task.score(mine, step)

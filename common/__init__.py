@@ -11,7 +11,7 @@ The rest serves them. A line imports only from the lines below it, and from thos
 
     run/                                flags, command line, metrics, logs, checkpoints, export
     task.py  policy.py
-    rewards/  data/  sampling/          reward functions; files to prompts; seeded draws, KV cache, decoders
+    rewards/  data/  sampling/          reward functions; files to prompts; seeded draws and the sampler
     chat/  models/  kernels/            text to tokens and back; loading and passes; log-probs and attention
     console.py  flags.py  episodes.py  ranks.py  errors.py
 

@@ -19,7 +19,6 @@ from common.models.loader import Source
 from common.models.packing import Batch
 from common.models.settings import Settings
 from common.sampling.paths import choose_path
-from common.sampling.sampler import Sampler
 
 
 class Scorer(Protocol):
@@ -51,7 +50,7 @@ class Policy(nn.Module):
 
         patches.speed_up(self.model, self.layers, settings, frozen)
         if not frozen:
-            self.sampler = Sampler(self.model, self.dtype, path.make_decoder, pack=not settings.compile)
+            self.sampler = path.make_sampler(self.model, self.dtype)
         checkpointed = settings.activation_checkpointing and not frozen
         patches.wrap_blocks(self.blocks(), settings.compile and self.fast, checkpointed)
 

@@ -19,6 +19,9 @@ from support import function  # noqa: E402
 
 from benchmark import tiny  # noqa: E402
 from benchmark.runs import write_jsonl  # noqa: E402
+from common import ranks  # noqa: E402
+from common.kernels.cpu import linear, native  # noqa: E402
+from common.run import rehearsal  # noqa: E402
 
 torch.set_num_threads(1)  # tiny models gain nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # and the processes that tests start must round the same
@@ -30,6 +33,17 @@ SLOW = ["test_ranks.py", "test_compile.py", "test_gpu.py", "test_faults.py", "te
 def pytest_collection_modifyitems(items):
     """Slow files first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: [*SLOW, item.path.name].index(item.path.name))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """What PLAINRL_REHEARSAL=1 does to a new process."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(ranks, "REHEARSAL", True)
+    monkeypatch.setattr(linear, "ENABLED", False)
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    with rehearsal.stand_in():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 GPUS = os.environ["PLAINRL_GPUS"]
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
-REHEARSED = ["log-probs", "Attention", "graph", "offloading", "compiled", "decoding, qwen2"]
+REHEARSED = ["log-probs", "ttention", "rotary", "top-p", "graph", "offloading", "with LoRA"]
 
 
 def check(folder, *words):
@@ -42,9 +42,10 @@ def test_a_part_of_the_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout
     assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
     checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
-    assert len(checks) == 12 and {check["status"] for check in checks.values()} == {"passed"}
-    counts = checks["decoding, qwen2.5-0.5b"]["figures"]
-    assert counts["host_reads_a_token"] == 3 and 24 * 7 < counts["launches_a_token"] < 1500
+    assert len(checks) == 17 and {check["status"] for check in checks.values()} == {"passed"}
+    counts = checks["decoding with LoRA, qwen2.5-0.5b"]["figures"]
+    assert counts["host_reads_a_token"] == counts["replays_a_token"] == 1 and 0 < counts["launches_outside"] <= 40
+    assert 24 * 7 < counts["launches_in_graph"] <= 24 * 20
 
 
 def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path):

@@ -18,7 +18,7 @@ import rloo
 ORDER = ["run", "task", "policy", "rewards", "data", "sampling", "chat", "models", "kernels"]
 ORDER += ["console", "flags", "episodes", "ranks", "errors"]
 PUBLIC = {"task", "policy", "console", "flags", "episodes", "ranks", "errors"}
-SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - set(ROOT.glob("common/_*.py")))
+SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - {ROOT / "common/__init__.py", *ROOT.glob("common/_released/*")})
 
 
 def imports(path):

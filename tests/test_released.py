@@ -11,16 +11,18 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from common.tokenizer import Tokenizer
 from released import api
 from support import SCRIPTS, assert_same_run, function
 
+from benchmark import naive
 from benchmark.runs import train
+from common import attention, decoding
 from common.episodes import Episode, Prompt
 from common.errors import UserError
-from common.models import Source
+from common.models import LogitTransform, Source
 from common.policy import Policy, Settings
 from common.run import Run
+from common.tokenizer import Tokenizer
 
 NAMES = json.loads(Path(api.__file__).with_suffix(".json").read_text())
 
@@ -88,6 +90,29 @@ def test_a_run_that_is_made_directly_keeps_its_seed_and_stores_what_json_takes(m
     assert (state.nested, state.counts) == ({"x": 1}, {1: 2})
 
 
+def test_the_released_decoder_and_its_parts_give_the_models_own_logits(model):
+    stock, prompts = naive.load(model()), [[9, 10, 11], [12]]
+    with torch.no_grad():
+        expected = torch.stack([stock(torch.tensor([[*ids, 20]])).logits[0, -1] for ids in prompts])
+        attention.install(stock)
+        decoder = decoding.SharedDecoder(stock, [Episode(Prompt(ids)) for ids in prompts], 2, 64, static=True)
+        decoder.advance(torch.tensor([20, 20]), [False, False])
+        torch.testing.assert_close(decoder.logits, expected)
+
+        cache, paths = decoding.Cache(torch.tensor([3, 1]), 1, 2, 2), torch.tensor([[0, 1, 2], [3, 0, 0]])
+
+        class Storing(attention.PackedLayout):
+            def attend(self, module, q, k, v, *rest):
+                cache.store_prompts(module.layer_idx, torch.arange(2), paths, k, v)
+                return super().attend(module, q, k, v, *rest)
+
+        layout = Storing(torch.tensor([3, 3, 3, 4]), torch.device("cpu"))
+        stock.model(torch.tensor([[9, 10, 11, 12]]), position_ids=torch.tensor([[0, 1, 2, 0]]), layout=layout)
+        state, cursor = torch.tensor([[20, 3, 0], [20, 1, 1]]), torch.tensor([0])
+        logits = decoding.compiled_step()(stock, LogitTransform.of(stock), cache, state, cursor, torch.arange(1))
+        torch.testing.assert_close(logits, expected)
+
+
 OPTIONS = {
     "grpo": {"epochs": 2, "minibatches": 2, "mask_truncated": True, "dynamic_sampling_rounds": 1},
     "rloo": {"turns": True, "lora_rank": 2, "kl_coef": 0.0},
@@ -103,12 +128,12 @@ def test_a_released_script_makes_the_same_run_as_todays_and_can_hand_it_over(sma
     )
     flags = small(script, **options)
     fork, todays = train(f"released.{script}", **flags), train(script, **small(script, **options))
-    if script == "grpo":  # the released advantage figures count masked tokens, which no teacher has read
-        assert_same_run(fork, todays, 2, but="advantage/")
-    else:
-        assert_same_run(fork, todays, 2)
+    # The released advantage figures count masked tokens, which no teacher has read. And a released token loop computes
+    # earlier turns again, which rounds otherwise.
+    but = {"grpo": "advantage/", "rloo": "sampler_gap"}.get(script, ())
+    assert_same_run(fork, todays, 2, but)
     shutil.rmtree(fork / "checkpoints/step-000002")
-    assert_same_run(train(script, **flags, resume=True), todays, 2, but="advantage/")
+    assert_same_run(train(script, **flags, resume=True), todays, 2, but)
 
 
 def test_a_released_script_reports_the_same_when_it_trains_on_nothing(small, capsys):

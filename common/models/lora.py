@@ -62,12 +62,38 @@ def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | Non
     return peft.get_peft_model(model, config).eval()
 
 
+def _mergeable(model: PreTrainedModel) -> list[Any]:
+    """The plain adapters of the model's layers. Outside those a weight may be tied, and a 4-bit one cannot change."""
+    adapted = [layer for layer in loader.decoder_layers(model).modules() if hasattr(layer, "lora_A")]
+    return [x for x in adapted if type(x).__name__ == "Linear" and not (x.lora_variant or x.disable_adapters)]
+
+
+def mergeable_bytes(model: PreTrainedModel) -> int:
+    return sum(layer.base_layer.weight.nbytes for layer in _mergeable(model))
+
+
+@contextmanager
+def merged(twin: PreTrainedModel) -> Iterator[None]:
+    """Add the adapter to copies of the borrowed weights under it. Whoever lent those must replace them afterwards."""
+    layers = _mergeable(twin)
+    try:
+        for layer in layers:
+            for weight in layer.base_layer.parameters():
+                weight.data = weight.data.clone()
+            layer.merge()
+        yield
+    finally:
+        for layer in layers:
+            layer.merged_adapters.clear()
+
+
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
     """Scale a new adapter by zero. peft's own switch flips `requires_grad`, which FSDP reads only once."""
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    require(not any(layer.merged for layer in layers), "Switch the sampler's adapter off before `current_weights`.")
     try:
         for layer in layers:
             layer.set_scale("default", 0)

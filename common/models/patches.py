@@ -3,26 +3,34 @@
 No change here renames a trainable weight, so checkpoints and exports do not depend on them.
 """
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401 (it defines the second of GROUPED_PRODUCTS)
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.activations import SiLUActivation
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from common import ranks
 from common.kernels import attention
 from common.kernels.cpu import linear, native, pointwise
+from common.kernels.trial import Kernels
 from common.models.settings import Settings
 
 # The products of a mixture of experts. They run in the type of their weights, whatever autocast says.
 GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+# The norms that sampling fuses on CUDA: the name of each one's epsilon, and what it adds to its weight.
+NORMS = {LlamaRMSNorm: ("variance_epsilon", 0), Olmo2RMSNorm: ("variance_epsilon", 0), Gemma2RMSNorm: ("eps", 1)}
 
 
 def after_loading(model: PreTrainedModel) -> None:
@@ -104,10 +112,17 @@ def reroute(model: nn.Module) -> None:
             module.__class__ = faster[type(module)]
 
 
+def _code(function: Any) -> tuple[Any, ...] | None:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, [x for x in code.co_consts if x != function.__doc__])
+
+
 def _same_code(module: nn.Module, original: type[nn.Module]) -> bool:
-    codes = [getattr(kind.forward, "__code__", None) for kind in (type(module), original)]
-    ours, theirs = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
-    return ours == theirs and "forward" not in vars(module)
+    return _code(type(module).forward) == _code(original.forward) and "forward" not in vars(module)
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    return _same_code(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
 
 
 def fuse(model: nn.Module) -> None:
@@ -118,8 +133,56 @@ def fuse(model: nn.Module) -> None:
     for module in model.modules() if native.library() else ():
         if _same_code(module, LlamaRMSNorm):
             module.forward = partial(pointwise.norm_forward, module)
-        elif _same_code(module, LlamaMLP) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
+        elif _is_gated_mlp(module):
             module.forward = partial(pointwise.mlp_forward, module)
+
+
+def fuse_for_sampling(twin: PreTrainedModel, kernels: Kernels) -> None:
+    """On CUDA, a norm, the rotary embedding and the gate become one launch each, where the code is one that we know."""
+    if ranks.platform() == "cpu":
+        fuse(twin)  # which `speed_up` leaves out under --compile
+        return
+    for module in twin.modules():
+        for original, (epsilon, offset) in NORMS.items():
+            if _same_code(module, original):
+                module.forward = partial(_fused_norm, kernels, module, getattr(module, epsilon), offset)
+        if _is_gated_mlp(module):
+            module.forward = partial(_fused_mlp, kernels, module)
+    base, rotary = twin.base_model, ("apply_rotary_pos_emb", "rotate_half")
+    file = inspect.getmodule(type(base))
+    base.warn_if_padding_and_no_attention_mask = lambda *_: None  # GPT-2's advice, for which it reads the device
+    if all(_code(getattr(file, name, None)) == _code(getattr(modeling_llama, name)) for name in rotary):
+        base.forward = partial(_with_fused_rotary, kernels, base)
+
+
+def _fused_norm(kernels: Kernels, norm: Any, epsilon: float, offset: float, x: Tensor) -> Tensor:
+    stock = partial(type(norm).forward, norm, x)
+    if x.shape[-1:] != norm.weight.shape or x.dtype != norm.weight.dtype:
+        return stock()
+    return kernels.call("pointwise.rms_norm", lambda *_: stock(), x, norm.weight, epsilon, offset)
+
+
+def _fused_mlp(kernels: Kernels, mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(kernels.call("pointwise.gate", lambda a, b: F.silu(a) * b, mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _fused_rotary(kernels: Kernels, stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    if len(inputs) == 4 and not options:
+        q, k, cos, _ = inputs
+        if q.dtype == k.dtype == cos.dtype and q[:, 0].shape == k[:, 0].shape == cos.shape:
+            return kernels.call("pointwise.rotary", stock, *inputs)
+    return stock(*inputs, **options)
+
+
+def _with_fused_rotary(kernels: Kernels, base: nn.Module, *inputs: Any, **options: Any) -> Any:
+    """The rotation is a function of the model's file, which the policy shares. So it is replaced for one pass."""
+    file: Any = inspect.getmodule(type(base))
+    stock = file.apply_rotary_pos_emb
+    try:
+        file.apply_rotary_pos_emb = partial(_fused_rotary, kernels, stock)
+        return type(base).forward(base, *inputs, **options)
+    finally:
+        file.apply_rotary_pos_emb = stock
 
 
 def shrink_frozen(layers: nn.Module, dtype: torch.dtype) -> None:

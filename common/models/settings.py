@@ -16,7 +16,7 @@ class PolicyFlags(Flags):
     activation_checkpointing: bool = False  # compute each layer again in the backward pass
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the computation; auto is bfloat16 on a GPU
     fast_path: bool = True  # use packed rows and shared prompts where the model allows
-    compile: bool = False  # compile the layers and the decode step
+    compile: bool = False  # compile the layers for training
 
     def check(self) -> None:
         super().check()
@@ -34,6 +34,7 @@ class Lengths(Protocol):
 class Settings(PolicyFlags):
     longest: int  # the most tokens that an episode can have
     longest_prompt: int = 0
+    many_turns: bool = False  # whether episodes are sampled again after an environment's answer
     temperature: float = 1.0
     unread_value: float = 0.0  # what a policy gives for episodes that it is told not to read; released forks count on 0
 
@@ -42,6 +43,7 @@ class Settings(PolicyFlags):
         return cls(
             longest=task.longest,
             longest_prompt=task.longest_prompt,
+            many_turns=bool(getattr(args, "env", None)),
             temperature=temperature,
             unread_value=float("nan"),  # which cannot pass for data
             **{flag.name: getattr(args, flag.name) for flag in fields(PolicyFlags)},

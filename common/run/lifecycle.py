@@ -52,7 +52,7 @@ class Origin:
 class Run:
     """All ranks make every call. `flags` is recorded; the keyword arguments are the flags of the same names."""
 
-    origin = Origin()  # without `from_flags`, it is the one in _released.py
+    origin = Origin()  # without `from_flags`, it is the one in `_released`
 
     def __init__(
         self,

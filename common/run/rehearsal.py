@@ -7,6 +7,7 @@ the stand-ins below, and `torch.compile` does nothing. Backward passes run, but 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from common.ranks import REHEARSAL_DEVICE as DEVICE
 
@@ -69,6 +70,8 @@ class Devices(TorchFunctionMode):
         on_device = any(map(_on_device, operands))
         if on_device and name not in CROSSING:
             self._check_operands(name, operands)
+        if name == "copy_" and isinstance(args[1], Tensor):
+            self._cross(_on_device(args[1]), _on_device(args[0]), kwargs.get("non_blocking", False))
         if kwargs.get("device") is not None:
             on_device = torch.device(kwargs["device"]) == DEVICE
         if on_device and name in READING | UPLOADING:
@@ -83,6 +86,10 @@ class Devices(TorchFunctionMode):
         if not self.may_wait:
             raise RuntimeError(f"{name} is a synchronizing CUDA operation")
         self.host_reads += 1
+
+    def _cross(self, from_device: bool, to_device: bool, non_blocking: bool) -> None:
+        if from_device != to_device and not (to_device and non_blocking and self.may_wait):
+            self._wait("a copy between the host and the GPU")
 
     def _check_operands(self, name: str, operands: list[Tensor]) -> None:
         if name in ("numpy", "__array__"):
@@ -102,12 +109,11 @@ class Devices(TorchFunctionMode):
 
     def _move(self, name: str, tensor: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         copy, there = kwargs.pop("copy", False), _on_device(tensor)
-        device, dtype, *_ = torch._C._nn._parse_to(*(("cpu",) if name == "cpu" else args), **kwargs)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*(("cpu",) if name == "cpu" else args), **kwargs)
         if like := _tensors(args):
             device = DEVICE if _on_device(like[0]) else device
         wanted = there if device is None else device == DEVICE
-        if wanted != there:
-            self._wait("a copy between the host and the GPU")
+        self._cross(there, wanted, non_blocking)
         result = tensor.to(None if device == DEVICE else device, dtype, copy=copy or wanted != there)
         _storage(result).on_device = wanted
         return result
@@ -126,7 +132,7 @@ class Graph(TorchDispatchMode):
         return result
 
     def replay(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
             for func, args, kwargs, result in self.operations:
                 for recorded, fresh in zip(_tensors(result), _tensors(func(*args, **kwargs)), strict=True):
                     if recorded.data_ptr() != fresh.data_ptr():
@@ -159,15 +165,20 @@ DEVICES = Devices()
 
 @contextmanager
 def stand_in() -> Iterator[None]:
-    replacements = {
+    replacements: dict[str, Any] = {
         "common.kernels.attention._compiled_flex": lambda: flex_attention,
         "torch.cuda.CUDAGraph": Graph,
         "torch.cuda.graph": lambda graph, **_: graph,
+        "torch.cuda.graph_pool_handle": lambda: None,
         "torch.cuda.current_stream": lambda: None,
         "torch.cuda.stream": nullcontext,
         "torch.cuda.set_sync_debug_mode": lambda mode: setattr(DEVICES, "may_wait", mode != "error"),
         "torch.distributed.fsdp._fully_shard._fully_shard._get_device_from_mesh": lambda mesh: DEVICE,
     }
+    if find_spec("triton"):
+        from common.run import interpreter
+
+        replacements |= interpreter.REPLACEMENTS
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(patch(name, replacement))

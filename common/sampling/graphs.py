@@ -1,8 +1,14 @@
-"""Replay a decode step as a CUDA graph, if the model allows it."""
+"""Replay a decode step as a CUDA graph, if the model allows it.
+
+A graph holds addresses, and the sampler's weights and cache are freed for training. So each rollout captures its own,
+one for each size of batch that it meets.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -10,10 +16,28 @@ from torch import Tensor, nn
 
 from common.console import say
 from common.errors import brief
+from common.kernels.trial import close
 
 Step = Callable[[], Tensor]
 
+CAPTURED: WeakSet[nn.Module] = WeakSet()  # models that are known to read nothing from the host
 REFUSED: WeakSet[nn.Module] = WeakSet()  # models that are not tried again
+LEAST_ROWS, ROW_STEP = 8, 128
+LEAST_INPUT = 2**18
+
+
+def padded_rows(rows: int) -> int:
+    """Few rows cost what reading the weights does, so they are rounded up to a power of two, and many by less."""
+    return max(LEAST_ROWS, 1 << (rows - 1).bit_length()) if rows <= ROW_STEP else rows + -rows % ROW_STEP
+
+
+def _pinned(x: Tensor) -> Tensor:
+    return x.pin_memory() if torch.cuda.is_available() else x
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """A copy for which the host does not wait."""
+    return _pinned(x).to(device, non_blocking=True)
 
 
 @contextmanager
@@ -26,33 +50,58 @@ def _no_host_reads() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def _capture(step: Step) -> Step:
-    # A capture that fails can corrupt the allocator, so find the usual cause first, in an ordinary call.
-    # Dynamic and longrope rotary embeddings read the device from the host, as does grouped_mm before sm_90.
-    with _no_host_reads():
-        expected = step()
+def _capture(step: Step, pool: Any) -> Step:
     graph = torch.cuda.CUDAGraph()
+    capturing = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")
     # The outer context restores the stream, which torch.cuda.graph does not do after a failure.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with torch.cuda.stream(torch.cuda.current_stream()), capturing:
         output = step()
 
     def replay() -> Tensor:
         graph.replay()
         return output
 
-    if not (replay() - expected).norm() <= 0.03 * expected.norm():
-        raise RuntimeError("its replay differs from the plain step")
     return replay
 
 
-def replayable(step: Step, model: nn.Module) -> Step:
+def replayable(step: Step, model: nn.Module, pool: Any = None) -> Step:
     """A faster `step`, or else `step` itself. It must be safe to run twice, and find its inputs in fixed tensors."""
     if model in REFUSED:
         return step
-    step()  # compiles and warms up
+    expected = step()  # also compiles and warms up
     try:
-        return _capture(step)
+        if model not in CAPTURED:
+            # A capture that fails can corrupt the allocator, so find the usual cause first, in an ordinary call.
+            # Dynamic and longrope rotary embeddings read the device from the host, as does grouped_mm before sm_90.
+            with _no_host_reads():
+                step()
+        replay = _capture(step, pool)
+        if not close(replay(), expected):
+            raise RuntimeError("its replay differs from the plain step")
     except RuntimeError as error:
         REFUSED.add(model)
         say(f"Sampling uses no CUDA graph, because the capture failed: {brief(error, 100)}")
         return step
+    CAPTURED.add(model)
+    return replay
+
+
+class Graphs:
+    """Graphs that share their working memory and one input. A result lasts until the next run."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.input = torch.empty(0, dtype=torch.long)
+        self.steps: dict[int, Step] = {}
+        self.pool: Any = None
+
+    def run(self, rows: int, step: Callable[[Tensor], Tensor], table: Tensor) -> Tensor:
+        """`step` on a tensor that begins with `table`. It must do the same whenever `rows` is the same."""
+        if len(table) > len(self.input):
+            self.steps.clear()
+            self.pool = torch.cuda.graph_pool_handle()
+            self.input = torch.empty(max(LEAST_INPUT, 2 * len(table)), dtype=torch.long, device=self.model.device)
+        self.input[: len(table)].copy_(_pinned(table), non_blocking=True)
+        if rows not in self.steps:
+            self.steps[rows] = replayable(partial(step, self.input), self.model, self.pool)
+        return self.steps[rows]()

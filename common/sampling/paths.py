@@ -1,7 +1,8 @@
-"""Choose, once, how a model is run: a pass for training, and the decoder that goes with it."""
+"""Choose, once, how a model is run: a pass for training, and the sampler that goes with it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
@@ -14,10 +15,10 @@ from common.models import loader
 from common.models.loader import Source
 from common.models.passes import PackedPass, PaddedPass, Pass
 from common.models.settings import Settings
-from common.sampling.decoding import SharedDecoder
+from common.sampling.engine import Engine
 from common.sampling.padded_decoding import PaddedDecoder
 from common.sampling.probe import Probe, block_sparse_problem
-from common.sampling.sampler import Decoder
+from common.sampling.sampler import Decoder, Sampler
 
 # By default a pass has this much room beside the longest prompt, so that completions can share theirs.
 DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
@@ -27,7 +28,7 @@ READING_ROOM = 2048  # on a CPU, for a pass without a gradient, which keeps no a
 @dataclass(frozen=True)
 class Path:
     forward: Pass
-    make_decoder: Callable[[PreTrainedModel, Sequence[Episode], int], Decoder]
+    make_sampler: Callable[[PreTrainedModel, torch.dtype], Sampler]
     budget: int  # tokens in a pass
     reading_budget: int  # tokens in a pass without a gradient
     block_sparse: bool = False  # whether attention is FlexAttention's
@@ -49,17 +50,18 @@ def choose_path(model: PreTrainedModel, source: Source, tokenizer: Tokenizer, se
         return _padded_path(model, tokenizer, budget, cached)
     if not frozen:
         say(f"{source.name} takes the fast path.")
-    return _fast_path(model, source, settings, budget)
+    return _fast_path(model, source, settings, budget, probe.cache_elements)
 
 
 def _padded_path(model: PreTrainedModel, tokenizer: Tokenizer, budget: int, cached: bool) -> Path:
     def make_decoder(twin: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
         return PaddedDecoder(twin, tokenizer, episodes, cached)
 
-    return Path(PaddedPass(model, tokenizer), make_decoder, budget, budget, cached=cached)
+    make_sampler = partial(Sampler, make_decoder=make_decoder, pack=True)
+    return Path(PaddedPass(model, tokenizer), make_sampler, budget, budget, cached=cached)
 
 
-def _fast_path(model: PreTrainedModel, source: Source, settings: Settings, budget: int) -> Path:
+def _fast_path(model: PreTrainedModel, source: Source, settings: Settings, budget: int, cache_elements: int) -> Path:
     dtype = ranks.compute_dtype(settings.precision)
     block_sparse = False
     if ranks.platform() == "cuda":
@@ -73,10 +75,15 @@ def _fast_path(model: PreTrainedModel, source: Source, settings: Settings, budge
     if dtype == torch.float32 and not settings.micro_batch_tokens:
         reading_budget = max(budget, settings.longest_prompt + READING_ROOM)
 
-    def make_decoder(twin: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
-        return SharedDecoder(twin, episodes, new_tokens, budget, block_sparse, settings.compile)
-
-    return Path(PackedPass(model, dtype, block_sparse), make_decoder, budget, reading_budget, block_sparse)
+    make_sampler = partial(
+        Engine,
+        budget=budget,
+        block_sparse=block_sparse,
+        cache_elements=cache_elements,
+        longest=settings.longest,
+        many_turns=settings.many_turns,
+    )
+    return Path(PackedPass(model, dtype, block_sparse), make_sampler, budget, reading_budget, block_sparse)
 
 
 def _warn_of_rescaled_positions(source: Source, longest: int) -> None:

@@ -18,8 +18,9 @@ from common.models import patches
 from common.models.loader import LogitTransform, Source
 from common.models.packing import merge, pack, pad
 from common.models.padded import decoder_start, image_inputs, logits_and_hidden
-from common.sampling.decoding import SharedDecoder
+from common.sampling.engine import Lockstep
 from common.sampling.padded_decoding import PaddedDecoder
+from common.sampling.runner import Runner
 
 NEW_TOKENS = 3
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
@@ -41,6 +42,7 @@ class Probe:
         self.model, self.source, self.tokenizer, self.tolerance = model, source, tokenizer, tolerance
         # On a GPU, a model may bring kernels of its own, as recurrent layers do, that multiply in TF32.
         self.own_tolerance = max(tolerance, 0.02) if ranks.platform() == "cuda" else tolerance
+        self.cache_elements = 0  # for a token on the fast path, once that has been tried
         pool = [i for i in range(min(len(tokenizer.inner), 300)) if i not in tokenizer.placeholder_ids][-20:]
         t = (pool * 20)[:20]
         pairs = [(t[:6], t[6:9]), (t[:6], t[9:12]), (t[:2] + t[12:13], t[13:16])]
@@ -108,9 +110,10 @@ class Probe:
             return reason
         original = self.model.config._attn_implementation
         patches.install(self.model)
-        reason = self._mismatch(
-            self.tolerance, self._packed, lambda: self._decode(lambda e: SharedDecoder(self.model, e, NEW_TOKENS, 64))
-        )
+        runner = Runner(self.model, budget=64)
+        decoder = partial(Lockstep, runner, new_tokens=NEW_TOKENS)
+        reason = self._mismatch(self.tolerance, self._packed, lambda: self._decode(decoder))
+        self.cache_elements = runner.cache.elements_per_token
         if reason:
             self.model.set_attn_implementation(original)
         return reason

@@ -15,6 +15,9 @@ from transformers import PreTrainedModel
 from common import ranks
 from common.episodes import Episode
 from common.kernels.cpu import linear
+from common.sampling.draws import random_numbers
+
+Step = tuple[list[Episode], Tensor, Tensor]  # the live episodes, their logits [live, V], and uniform numbers [live, 2]
 
 
 class Decoder(Protocol):
@@ -52,5 +55,21 @@ class Sampler:
                 weight.data = weight.new_empty(0)
 
     def decoder(self, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
-        """Prefill the episodes, to continue each by at most `new_tokens`."""
+        """Prefill the episodes, to continue all at once by at most `new_tokens`."""
         return self.make_decoder(self.model, episodes, new_tokens)
+
+    def decode(self, episodes: Sequence[Episode], new_tokens: int, max_rows: int) -> Iterator[Step]:
+        """The steps of one turn. After each, append a token to every live episode, and set its `finished`.
+
+        An episode leaves when it has finished or has `new_tokens` more. Here, the next wave then waits for the last.
+        """
+        for start in range(0, len(episodes), max_rows):
+            wave = episodes[start : start + max_rows]
+            decoder, uniforms = self.decoder(wave, new_tokens), random_numbers(wave, new_tokens)
+            for t in range(new_tokens):
+                live = [wave[i] for i in decoder.live]
+                yield live, decoder.logits, uniforms[decoder.live, t]
+                finished = [episode.finished for episode in live]
+                if all(finished) or t + 1 == new_tokens:
+                    break
+                decoder.advance(torch.tensor([episode.ids[-1] for episode in live], device=ranks.device()), finished)

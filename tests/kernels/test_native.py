@@ -14,13 +14,14 @@ from benchmark import tiny
 from benchmark.runs import metrics, rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.kernels import attention
+from common.kernels import attention, paged
 from common.kernels.cpu import linear, native, panels
 from common.models import patches
 from common.models.loader import Source
 from common.models.packing import merge
 from common.policy import Policy, Settings
-from common.sampling import decoding
+from common.sampling.engine import Lockstep
+from common.sampling.runner import Runner
 
 pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
 
@@ -185,8 +186,8 @@ def test_decoding_equals_the_models_own_pass_as_rows_finish(monkeypatch, head_si
         ]
         patches.install(model)
         if head_size not in (12, 264):  # those two are left to torch
-            monkeypatch.setattr(decoding._Step, "attend", lambda *_: pytest.fail("the kernel did not run"))
-        decoder = decoding.SharedDecoder(model, [Episode(Prompt(ids)) for ids in sequences], 12, budget=64)
+            monkeypatch.setattr(paged, "reference", lambda *_: pytest.fail("the kernel did not run"))
+        decoder = Lockstep(Runner(model, budget=64), [Episode(Prompt(ids)) for ids in sequences], 12)
         for step in range(12):
             decoder.advance(tokens[decoder.live, step], [(row, step) in ((0, 3), (1, 9)) for row in decoder.live])
             torch.testing.assert_close(decoder.logits, torch.stack(own)[decoder.live, step], atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""`--compile`: the same results, one unbroken graph for the decode step, and few recompilations."""
+"""`--compile`: the same results, and few recompilations."""
 
 from functools import partial
 
@@ -6,11 +6,9 @@ import pytest
 import torch
 from support import assert_naive_gradient, assert_same_gradient
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from benchmark import tiny
 from benchmark.runs import gradient, rollouts, train
-from common.sampling import decoding
 
 pytestmark = pytest.mark.slow
 
@@ -18,25 +16,14 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
-    decoding.compiled_step.cache_clear()
 
 
-def test_the_decode_step_is_one_graph_and_recompilations_are_bounded(small, monkeypatch):
-    step, layers, real = CompileCounterWithBackend("aot_eager"), CompileCounterWithBackend("aot_eager"), torch.compile
-
-    def counting(function, **options):
-        whole = function is decoding.decode_step
-        return real(function, backend=step if whole else layers, fullgraph=whole, **options)
-
-    monkeypatch.setattr(torch, "compile", counting)
-    monkeypatch.setattr(decoding, "LENGTH_BUCKET", 4)
+def test_recompilations_are_bounded(small, monkeypatch):
+    layers = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=layers))
     options = {"steps": 8, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
-    assert 1 <= step.frame_count <= 3
     assert 1 <= layers.frame_count <= 16
-    # Compiling is slow if each layer brings sizes of its own. These are rows, prompts, slots and lengths.
-    inputs = [node.meta["example_value"] for node in step.graphs[-1].graph.find_nodes(op="placeholder")]
-    assert 1 <= len(free_symbols(inputs)) <= 7
     assert rollouts(compiled, 1) == rollouts(plain, 1)
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
 
@@ -51,7 +38,6 @@ def test_generated_code_gives_the_same_run(small, tmp_path):
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {"train_layers": 1, "value_layers": 1}], ids=str)
 def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, monkeypatch, options):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    monkeypatch.setattr(decoding, "compiled_step", lambda: decoding.decode_step)  # the tests above compile that
     flags = small("ppo", compile=True, activation_checkpointing=True, **options)
     train("ppo", **flags)
     assert_naive_gradient("ppo", flags)

@@ -6,30 +6,16 @@ from support import assert_naive_gradient, function
 
 from benchmark import tiny
 from benchmark.gpu import scripts, speed
-from benchmark.runs import rollouts, train
-from common import ranks
+from benchmark.runs import metrics, train
 from common.chat.tokenizer import Tokenizer
 from common.errors import UserError
 from common.kernels import attention
-from common.kernels.cpu import linear, native
 from common.models.loader import Source
 from common.models.packing import merge
 from common.policy import Policy, Settings
 from common.run import rehearsal
 from common.run.rehearsal import DEVICE
 from common.sampling import graphs
-
-pytest.importorskip("triton")
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """What PLAINRL_REHEARSAL=1 does to a new process."""
-    monkeypatch.setattr(ranks, "REHEARSAL", True)
-    monkeypatch.setattr(linear, "ENABLED", False)
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    with rehearsal.stand_in():
-        yield
 
 
 @pytest.mark.parametrize(
@@ -95,9 +81,9 @@ def test_a_model_that_reads_the_device_samples_without_a_graph(gpu, small, tmp_p
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     options = {"model": tiny.build("llama", tmp_path, rope_parameters=rope), "steps": 1, "kl_coef": 0.0}
     options |= {"sample_rows": 8, "reward": function("constant")}
-    compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
+    run = train("grpo", **small("grpo", max_new_tokens=3, **options))
     assert capsys.readouterr().out.count("uses no CUDA graph") == 1
-    assert rollouts(compiled) == rollouts(plain)
+    assert metrics(run)[0]["sampler_gap"] < 1e-4
 
 
 def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
@@ -135,9 +121,9 @@ def test_the_gpu_check_fails_on_a_fault(gpu, monkeypatch, tmp_path, target, repl
 
 @pytest.mark.slow
 def test_the_gpu_check_fails_on_a_graph_that_is_refused(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(rehearsal.Graph, "replay", lambda graph: graph.operations[-1][-1].zero_())
+    monkeypatch.setattr(graphs, "_capture", lambda step, pool: lambda: 0 * step())
     with pytest.raises(UserError, match="fell back from its CUDA graph"):
-        scripts.CHECKS["compiled"](tmp_path, {})
+        scripts.CHECKS["grpo.py"](tmp_path, {})
 
 
 @pytest.mark.parametrize("name", ["reward model", "experts"])

@@ -86,6 +86,7 @@ def test_grpo_losses(inputs, params, expected):
         "eps_low": "clip_low",
         "eps_high": "clip_high",
         "cap": "cispo_cap",
+        "tis_cap": "tis_cap",
         "max_len": "max_new_tokens",
     }
     args = grpo.Args(**{flag: params[name] for name, flag in names.items() if name in params})
@@ -100,6 +101,8 @@ def test_grpo_losses(inputs, params, expected):
     given |= {"ref_logp": flat(inputs["ref_logp"])} | (
         {} if params.get("on_policy") else {"old_logp": flat(inputs["old_logp"])}
     )
+    if args.tis_cap:
+        given["sampler_logp"] = flat(inputs["sampler_logp"])
     kept = lengths[owner] > 0
     loss, stats = grpo.grpo_loss(logp[kept], args, **{name: value[kept] for name, value in given.items()})
     check(expected, loss=loss, grad_logp=torch.autograd.grad(loss, logp)[0], **means(stats))

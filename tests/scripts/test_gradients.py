@@ -1,5 +1,7 @@
 """Every script's gradient equals the naive one, on every kind of model and with every option that touches it."""
 
+from math import log
+
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
@@ -7,6 +9,7 @@ from support import FAST, ONLINE, SCRIPTS, assert_naive_gradient, function
 
 from benchmark import naive
 from benchmark.runs import metrics, rollouts, train, weights
+from common.episodes import Episode
 from common.models import loader
 
 PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
@@ -86,6 +89,25 @@ def test_named_reference(small, model, script):
 def test_teacher(small, model, options):
     rows = check("grpo", small("grpo", teacher=model("window", 1), teacher_coef=0.5, kl_coef=0.0, **options))
     assert rows[0]["teacher_kl"] > 0.1
+
+
+def test_tis_weighs_each_token_by_the_samplers_error_up_to_the_cap(small, monkeypatch):
+    append, objective = Episode.append, naive.grpo
+    # The sampler reports tokens 0, 1, 2, 3... as 1, 1 / 2, 1 / 3, 1... times as likely as they are.
+    monkeypatch.setattr(Episode, "append", lambda self, token, logp: append(self, token, logp - log(1 + token % 3)))
+
+    def weighted(groups, flags):
+        extra = 0
+        for group in groups:
+            rewards = torch.tensor(group["rewards"])
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+            for advantage, ids, sample in zip(advantages, group["completion_ids"], group["samples"], strict=True):
+                weight = (1.0 + torch.tensor(ids) % 3).clamp(max=2.5)
+                extra += (-(weight - 1) * advantage * sample["logp"]).mean() / (len(groups) * len(rewards))
+        return objective(groups, flags) + extra
+
+    monkeypatch.setattr(naive, "grpo", weighted)
+    check("grpo", small("grpo", tis_cap=2.5, micro_batch_tokens=150))
 
 
 def test_gpo_log_probability(small):

@@ -1,4 +1,4 @@
-// Attention for one new token a row, over the row's prompt and its own completion. The shapes are decoding.py's.
+// Attention over a paged KV cache. The shapes and the table are paged.py's.
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,54 +9,61 @@ typedef float vector __attribute__((vector_size(32), aligned(4)));  // D counts 
 #define MAX_D 32
 
 typedef struct {
-    const vector *keys, *values;  // [length, D]
-    long length;
-} Part;
+    long id, position, gap, pages;
+} Token;
 
+// `places` says where each of the T visible tokens is in `keys` and `values`.
 static inline __attribute__((always_inline)) void one_query(
-    long D, vector *out, const vector *q, const Part parts[2], float scale, float *scores
+    long D, vector *out, const vector *q, const vector *keys, const vector *values, const long *places, long T,
+    float scale, float *scores
 ) {
-    float peak = -__builtin_inff(), total = 0, *score = scores;
-    for (const Part *part = parts; part < parts + 2; part++)
-        for (long t = 0; t < part->length; t++, score++) {
-            vector s = {0};
+    float peak = -__builtin_inff(), total = 0;
+    for (long t = 0; t < T; t++) {
+        const vector *key = keys + places[t];
+        vector s = {0};
 #pragma GCC unroll 16
-            for (long d = 0; d < D; d++) s += q[d] * part->keys[t * D + d];
-            s += __builtin_shuffle(s, (int __attribute__((vector_size(32)))){4, 5, 6, 7, 0, 1, 2, 3});
-            *score = scale * ((s[0] + s[2]) + (s[1] + s[3]));
-            if (*score > peak) peak = *score;
-        }
+        for (long d = 0; d < D; d++) s += q[d] * key[d];
+        s += __builtin_shuffle(s, (int __attribute__((vector_size(32)))){4, 5, 6, 7, 0, 1, 2, 3});
+        scores[t] = scale * ((s[0] + s[2]) + (s[1] + s[3]));
+        if (scores[t] > peak) peak = scores[t];
+    }
 #pragma omp simd reduction(+ : total)
-    for (long t = 0; t < score - scores; t++) total += scores[t] = expf(scores[t] - peak);
+    for (long t = 0; t < T; t++) total += scores[t] = expf(scores[t] - peak);
     vector sum[MAX_D] = {0};
-    for (const Part *part = parts; part < parts + 2; part++)
-        for (long t = 0; t < part->length; t++, scores++)
+    for (long t = 0; t < T; t++) {
+        const vector *value = values + places[t];
 #pragma GCC unroll 16
-            for (long d = 0; d < D; d++) sum[d] += *scores * part->values[t * D + d];
+        for (long d = 0; d < D; d++) sum[d] += scores[t] * value[d];
+    }
 #pragma GCC unroll 16
     for (long d = 0; d < D; d++) out[d] = sum[d] / total;
 }
 
-// Files the new keys and values [R, H, D] at `cursor`, and attends with Q queries for each key head, q [R, H, Q, D].
+// Stores the new keys and values [R, H, D], and attends with Q queries for each key head, q [R, H, Q, D].
 void attend(
-    vector *out, const vector *q, const vector *k, const vector *v, const vector *prompt_keys,
-    const vector *prompt_values, vector *keys, vector *values, const long *prompts, const long *prompt_lengths,
-    long R, long H, long Q, long D, long L, long T, long cursor, float scale
+    vector *out, const vector *q, const vector *k, const vector *v, vector *keys, vector *values, const long *table,
+    long R, long H, long Q, long D, long page, float scale
 ) {
+    const Token *tokens = (const Token *)table;
+    for (long head = 0; head < R * H; head++) {  // all first, since a token may see another of this pass
+        Token token = tokens[head / H];
+        long own = token.gap + token.position;
+        long place = ((table[token.pages + own / page] * H + head % H) * page + own % page) * D;
+        memcpy(keys + place, k + head * D, D * sizeof(vector));
+        memcpy(values + place, v + head * D, D * sizeof(vector));
+    }
 #pragma omp parallel for schedule(dynamic)
     for (long head = 0; head < R * H; head++) {
-        long early = (prompts[head / H] * H + head % H) * L * D, late = head * T * D;
-        memcpy(keys + late + cursor * D, k + head * D, D * sizeof(vector));
-        memcpy(values + late + cursor * D, v + head * D, D * sizeof(vector));
-        Part parts[] = {
-            {prompt_keys + early, prompt_values + early, prompt_lengths[head / H]},
-            {keys + late, values + late, cursor + 1},
-        };
-        float *scores = malloc((L + T) * sizeof(float));
+        Token token = tokens[head / H];
+        long T = token.position + 1, *places = malloc(T * (sizeof(long) + sizeof(float)));
+        const long *pages = table + token.pages;
+        for (long t = 0, offset = token.gap; t < T; pages++, offset = 0)
+            while (offset < page && t < T) places[t++] = ((*pages * H + head % H) * page + offset++) * D;
+        float *scores = (float *)(places + T);
         for (long i = head * Q * D; i < (head + 1) * Q * D; i += D)
             // A constant for the commonest size lets the compiler keep the sums in registers.
-            D == 8 ? one_query(8, out + i, q + i, parts, scale, scores)
-                   : one_query(D, out + i, q + i, parts, scale, scores);
-        free(scores);
+            D == 8 ? one_query(8, out + i, q + i, keys, values, places, T, scale, scores)
+                   : one_query(D, out + i, q + i, keys, values, places, T, scale, scores);
+        free(places);
     }
 }

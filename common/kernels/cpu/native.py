@@ -21,7 +21,7 @@ SIGNATURES = {  # a letter for each argument: pointer, integer or float
     "make_panels": "ppiiii",
     "times_panels": "pppiii",
     "times_weight": "pppiiiiiii",
-    "attend": "ppppppppppiiiiiiif",
+    "attend": "pppppppiiiiif",
     "attend_packed": "ppppppppiiiiif",
     "normalize": "pppiif",
     "normalize_backward": "pppppiif",

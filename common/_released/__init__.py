@@ -33,7 +33,8 @@ MOVED_MODULES = {
     "models": "lora packing padded planning",
     "rewards": "builtin_rewards reward_model",
     "run": "checkpoints cli export files logs metrics",
-    "sampling": "decoding probe sampler",
+    "sampling": "probe sampler",
+    "_released": "decoding",
 }
 # (where the names were, where they are): the names.
 MOVED_NAMES = {

@@ -1,0 +1,91 @@
+"""The sampler's CUDA branches, rehearsed: a step is safe to replay, and kernels that fail cost one line."""
+
+from array import array
+from importlib import import_module
+
+import pytest
+import torch
+from support import FAST, assert_naive_gradient, function
+from torch.utils._pytree import tree_map
+
+from benchmark.runs import metrics, rollouts, train
+from common.chat.tokenizer import Tokenizer
+from common.episodes import Episode, Prompt
+from common.kernels import paged
+from common.models.loader import Source
+from common.policy import Policy, Settings
+from common.run import rehearsal
+from common.run.rehearsal import DEVICE
+from common.sampling import graphs, runner
+
+SHORT = {"steps": 1, "prompts_per_step": 2, "group_size": 2, "max_new_tokens": 3, "kl_coef": 0.0}
+
+
+def trace(step):
+    """Each operation with its constants, and each tensor's shape and address: absolute, unless the step made it."""
+    with rehearsal.Graph() as graph:
+        step()
+    made = {}
+
+    def describe(x):
+        if not torch.is_tensor(x):
+            return x
+        address = x.untyped_storage().data_ptr()
+        return made.get(address, address), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+    lines = []
+    for operation, inputs, options, result in graph.operations:
+        lines.append((operation, tree_map(describe, (inputs, options))))
+        read = {x.untyped_storage().data_ptr() for x in rehearsal._tensors(inputs)}
+        for x in rehearsal._tensors(result):
+            if x.untyped_storage().data_ptr() not in read:
+                made[x.untyped_storage().data_ptr()] = f"result {len(made)}"
+    return lines
+
+
+@pytest.mark.parametrize("name", [name for name in FAST if name != "mixtral"])  # its experts need bfloat16 and Hopper
+def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_reads_nothing(gpu, model, name):
+    policy = Policy(Tokenizer(Source(model(name))), Settings(longest=9, precision="bfloat16")).to(DEVICE)
+    batches = [paged.Token(9, 0, 3, array("q", [1]))], [paged.Token(12, 30, 5, array("q", [3, 1, 2]))]
+    with policy.sampler.current_weights():
+        engine, table = policy.sampler, torch.zeros(64, dtype=torch.long, device=DEVICE)
+        cache = engine.decoder([Episode(Prompt([9] * 50))], 1).runner.cache
+        traces = []
+        for tokens in batches:
+            table[: len(numbers := paged.page_table(tokens))].copy_(numbers)
+            reads = rehearsal.DEVICES.host_reads
+            traces.append(trace(lambda: runner.forward(engine.model, cache, engine.kernels, 1, table)))
+            assert rehearsal.DEVICES.host_reads == reads
+    assert engine.kernels.state == "triton"
+    assert traces[0] == traces[1] and sum("launch" in str(line[0]) for line in traces[0]) >= 6
+
+
+def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, small, monkeypatch):
+    options = {"steps": 1, "group_size": 3, "max_new_tokens": 19, "temperature": 3.0, "sample_rows": 9, "kl_coef": 0.0}
+    options |= {"turns": True, "max_turns": 2, "reward": function("constant")}
+    captures, capture = [], graphs._capture
+    monkeypatch.setattr(graphs, "_capture", lambda step, pool: captures.append(step.args) or capture(step, pool))
+    monkeypatch.setattr(runner, "ROOM", 1)
+    graphed = train("grpo", **small("grpo", **options))
+    assert {rows for *_, rows, _ in captures} == {8, 16} and len(captures) > 3
+    assert rollouts(graphed) == rollouts(train("grpo", **small("grpo", fast_path=False, **options)))
+
+
+@pytest.mark.parametrize("kernel", ["pointwise.gate", "paged.attend"])
+def test_a_wrong_kernel_is_found_at_start_up_and_costs_one_line(gpu, small, monkeypatch, capsys, kernel):
+    file, name = kernel.split(".")
+    right = getattr(module := import_module(f"common.kernels.triton.{file}"), name)
+    monkeypatch.setattr(module, name, lambda *inputs: 1.1 * right(*inputs))
+    run = train("grpo", **small("grpo", **SHORT | {"steps": 2}))
+    assert capsys.readouterr().out.count(f"the Triton kernels failed: {kernel} differs") == 1
+    assert max(row["sampler_gap"] for row in metrics(run)) < 1e-4
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_an_adapter_is_merged_for_sampling_alone_if_there_is_room(gpu, small, monkeypatch, capsys, room):
+    monkeypatch.setattr("common.models.lora.mergeable_bytes", lambda model: 1 if room else 2**60)
+    flags = small("grpo", lora_rank=2, learning_rate=0.05, **SHORT | {"steps": 2, "kl_coef": 0.3})
+    last = metrics(train("grpo", **flags))[-1]
+    assert capsys.readouterr().out.count("no room for a copy") == (not room)
+    assert last["sampler_gap"] < 1e-4 < 0.01 < last["kl"]
+    assert_naive_gradient("grpo", flags)
