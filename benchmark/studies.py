@@ -55,7 +55,6 @@ TRIALS = [
         {
             "packed-weights": "Packed weights in sampling",
             "attention-kernel": "Decoding's attention in C",
-            "dropping-rows": "Dropping finished rows",
         },
         repeats=2,
         figure="sample_seconds",

@@ -8,10 +8,9 @@ from unittest.mock import patch
 
 import torch
 
-from common.kernels import logprobs
+from common.kernels import logprobs, paged
 from common.kernels.cpu import linear
 from common.policy import Policy
-from common.sampling import decoding
 
 _micro_batches, _AdamW = Policy.micro_batches, torch.optim.AdamW
 
@@ -24,16 +23,11 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "nothing": {},
     "products": {"common.kernels.cpu.linear.ENABLED": False},
     "packed-weights": {"common.kernels.cpu.linear.packed_weights": lambda model: nullcontext()},
-    "attention-kernel": {"common.sampling.decoding._NativeStep": decoding._Step},
+    "attention-kernel": {"common.kernels.paged.attend": paged.reference},
     "packed-attention-kernel": {"common.kernels.attention._Native.serves": lambda k, v, cap: False},
     "pointwise-kernels": {"common.models.patches.fuse": lambda model: None},
     "reading-room": {"common.sampling.paths.READING_ROOM": 0},
     "shared-prefixes": {f"common.models.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
-    "dropping-rows": {
-        "common.sampling.decoding.SharedDecoder._rounded": lambda self, rows: (
-            len(self.state) if hasattr(self, "state") else rows
-        )
-    },
     "tiled-logprobs": {"common.kernels.logprobs.from_hidden": _whole_logits},
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)

@@ -25,6 +25,7 @@ TIME_LIMITS: dict[Stage, float] = {"kernels": 100, "scripts": 210, "learning": 5
 REHEARSAL_TIME_LIMIT = 900
 NOT_REHEARSED = [
     "Triton's kernels as compiled code: its interpreter ran them, if it is installed",
+    "the paged attention kernel in all but the smallest passes of the scripts: plain torch stood in, for speed",
     "FlexAttention's kernels: plain torch read our block tables and mask in their place",
     "CUDA graphs: a stand-in recorded and replayed the operations",
     "torch.compile: it was switched off",

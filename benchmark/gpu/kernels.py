@@ -1,7 +1,8 @@
-"""Each CUDA kernel against float64, forward and backward."""
+"""Each CUDA kernel against float64, forward and, if it has one, backward."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from unittest import SkipTest
 import torch
 from torch import Tensor, nn
 
+from benchmark.gpu.pages import Pages
 from benchmark.gpu.stage import EXPECT_TRITON
 from benchmark.gpu.watch import relative_error
 from common import ranks
@@ -20,6 +22,17 @@ from common.models.packing import merge
 from common.sampling import graphs
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+
+
+def _triton(name: str) -> Any:
+    if not EXPECT_TRITON:
+        raise SkipTest("Triton is not installed")
+    return import_module(f"common.kernels.triton.{name}")
+
+
+def _judge(precision: str, figures: dict[str, Any], **errors: float) -> None:
+    figures |= errors
+    require(all(x <= TOLERANCES[precision] for x in errors.values()), f"an error is over {TOLERANCES[precision]}")
 
 
 def _compare(
@@ -35,15 +48,11 @@ def _compare(
         torch.autograd.grad(expected, here, upstream.to(expected)),
     )
     errors = [relative_error([a], [b]) for a, b in ((actual, expected), *zip(*gradients, strict=True))]
-    figures |= {"forward_error": errors[0], "backward_error": max(errors[1:])}
-    require(all(error <= TOLERANCES[precision] for error in errors), f"an error is over {TOLERANCES[precision]}")
+    _judge(precision, figures, forward_error=errors[0], backward_error=float(torch.tensor(errors[1:]).max()))
 
 
 def log_probs(precision: str, cap: float | None, _: Path, figures: dict[str, Any]) -> None:
-    if not EXPECT_TRITON:
-        raise SkipTest("Triton is not installed")
-    from common.kernels.triton import logprobs as kernels
-
+    kernels = _triton("logprobs")
     torch.manual_seed(0)
     tokens, vocabulary = (5, 5003) if ranks.REHEARSAL else (1500, 50_257)  # on a GPU, two tiles
     targets = torch.randint(vocabulary, (tokens,))
@@ -81,6 +90,53 @@ def attention(sparse: bool, precision: str, cap: float | None, _: Path, figures:
     _compare(ours, exact, [torch.randn(1, len(ends), heads, 64) for heads in (4, 2, 2)], precision, figures)
 
 
+def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
+    attend, dtype = _triton("paged").attend, getattr(torch, precision)
+    # Few sequences are split among programs, and many are not.
+    batches = [[70, 1], [33, 16, 2, 5]] if ranks.REHEARSAL else [[3000, 1], list(range(1, 600))]
+    cases: dict[str, dict[str, Any]] = {"plain": {}, "capped": {"cap": 2.0}, "window": {"window": 20, "sinks": True}}
+    errors = {}
+    for name, options in cases.items():
+        each = [Pages(lengths, heads=2, group=7, size=64).error(attend, dtype, **options) for lengths in batches]
+        errors[f"{name}_error"] = float(torch.tensor(each).max())
+    _judge(precision, figures, **errors)
+
+
+def pointwise(precision: str, _: Path, figures: dict[str, Any]) -> None:
+    kernels = _triton("pointwise")
+    torch.manual_seed(0)
+
+    def error(ours: Callable[..., Any], exact: Callable[..., Any], *shapes: tuple[int, ...]) -> float:
+        inputs = [torch.randn(shape).to(getattr(torch, precision)) for shape in shapes]
+        return relative_error(ours(*(x.to(ranks.device()) for x in inputs)), exact(*(x.double() for x in inputs)))
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return x / (x.square().mean(1, keepdim=True) + 0.1).sqrt() * (1 + weight)
+
+    def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        return [x * cos[:, None] + torch.cat([-x[..., 32:], x[..., :32]], 3) * sin[:, None] for x in (q, k)]
+
+    _judge(
+        precision,
+        figures,
+        norm_error=error(partial(kernels.rms_norm, epsilon=0.1, offset=1), norm, (37, 896), (896,)),
+        rotary_error=error(kernels.rotary, rotary, (5, 14, 3, 64), (5, 2, 3, 64), (5, 3, 64), (5, 3, 64)),
+        gate_error=error(kernels.gate, lambda a, b: a * a.sigmoid() * b, (37, 999), (37, 999)),
+    )
+
+
+def nucleus(_: Path, figures: dict[str, Any]) -> None:
+    """The nucleus holds `top_p`, and would not without its least likely token, up to float32's rounding."""
+    torch.manual_seed(0)
+    probs = (torch.randn(3, 2500 if ranks.REHEARSAL else 151_936) * torch.tensor([[0.1], [3], [30]])).softmax(1)
+    misses = []
+    for top_p in (0.3, 0.95):
+        edges = _triton("nucleus").edge(probs.to(ranks.device()), top_p).cpu()
+        shares = probs.double() / probs.double().sum(1, keepdim=True)
+        misses += [top_p - (shares * (probs >= edges)).sum(1), (shares * (probs > edges)).sum(1) - top_p]
+    _judge("float32", figures, mass_error=float(torch.cat(misses).clamp(min=0).max()))
+
+
 def graph(_: Path, figures: dict[str, Any]) -> None:
     """A step that reads the device from the host falls back, and the next capture still works."""
     x = torch.ones(4, device=ranks.device())
@@ -100,4 +156,8 @@ CHECKS: dict[str, Callable[..., None]] = {
     f"{name}, {precision}{', capped' if cap else ''}": partial(kernel, precision, cap)
     for (name, kernel), precision, cap in product(KERNELS.items(), TOLERANCES, (None, 2.0))
 }
-CHECKS |= {"plain attention, bfloat16": partial(attention, False, "bfloat16", None), "CUDA graph": graph}
+CHECKS["plain attention, bfloat16"] = partial(attention, False, "bfloat16", None)
+for precision in TOLERANCES:
+    CHECKS[f"paged attention, {precision}"] = partial(paged_attention, precision)
+    CHECKS[f"norm, rotary and gate, {precision}"] = partial(pointwise, precision)
+CHECKS |= {"top-p": nucleus, "CUDA graph": graph}

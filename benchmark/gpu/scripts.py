@@ -70,7 +70,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
         from common.kernels.triton import logprobs as kernels
 
         promised += [(kernels, "tile_stats"), (kernels, "tile_gradient")]
-    if flags.get("compile"):
+    if graphed := fast and EXPECT_TRITON and "max_new_tokens" in flags:
         promised.append((torch.cuda.CUDAGraph, "replay"))
     calls: Counter[str] = Counter()
     policies: list[Policy] = []
@@ -97,8 +97,11 @@ def _no_fallback(flags: Row) -> Iterator[None]:
         for owner, name in promised:
             stack.enter_context(patch.object(owner, name, counting(name, getattr(owner, name))))
         yield
-    if flags.get("compile"):  # a capture that is then refused has been replayed once too
-        require(policies[0].sampler.model not in graphs.REFUSED, "sampling fell back from its CUDA graph")
+    if graphed:
+        engine: Any = policies[0].sampler
+        require(engine.kernels.state == "triton", "sampling fell back from its Triton kernels")
+        # A capture that is then refused has been replayed once too.
+        require(engine.model not in graphs.REFUSED, "sampling fell back from its CUDA graph")
     called = ranks.gather(list(calls))
     missing = [name for _, name in promised if name not in called]
     require(not missing, f"the run fell back, and never called {', '.join(missing)}")
@@ -213,6 +216,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "LoRA": partial(one_rank, "grpo", lora_rank=4, activation_checkpointing=True),
     "FSDP": partial(one_rank, "ppo", parallel="fsdp"),
     "offloading": partial(one_rank, "grpo", parallel="fsdp", cpu_offload=True),
+    "refilled rows": partial(one_rank, "grpo", sample_rows=4, top_p=0.9),
     "padded path": partial(one_rank, "grpo", fast_path=False),
     "reward model": reward_model,
     "experts": experts,

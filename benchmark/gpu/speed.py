@@ -15,6 +15,7 @@ import torch
 
 import grpo
 from benchmark import measure, random_model, workloads
+from benchmark.gpu.stage import EXPECT_TRITON
 from benchmark.gpu.watch import Operations
 from benchmark.runs import Row, read_jsonl, train, write_jsonl
 from benchmark.speed import matmul_limit
@@ -25,13 +26,14 @@ from common.errors import require
 from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.run import rehearsal
+from common.sampling import graphs
 
 SHAPES = ("qwen2.5-0.5b", "qwen3-1.7b")
 TIMED = not ranks.REHEARSAL
 GROUP = 8
-ROWS = (8, 64, 256) if TIMED else (8,)  # the counts are the same for any number
+ROWS = (8, 64, 256)
 # Decoding alone: tokens in a prompt, and tokens decoded.
-PROMPT_TOKENS, DECODED = (512, 64) if TIMED else (8, 2)
+PROMPT_TOKENS, DECODED = (512, 64) if TIMED else (8, 1)
 # A whole step: prompts, words in each, and new tokens.
 PROMPTS, WORDS, NEW_TOKENS = (16, 100, 256) if TIMED else (1, 8, 3)
 TRL_MICRO_BATCH = 16 if TIMED else 8
@@ -74,34 +76,54 @@ def _least_bytes(policy: Policy, rows: int) -> float:
 
 
 def _sample(policy: Policy, rows: int, new_tokens: int) -> None:
-    prompts = [Prompt(random.Random(p).choices(range(1, 256), k=PROMPT_TOKENS)) for p in range(rows // GROUP)]
+    prompts = [Prompt(random.Random(p).choices(range(1, 256), k=PROMPT_TOKENS)) for p in range(0, rows, GROUP)]
     episodes = [Episode(prompts[row // GROUP], (row,)) for row in range(rows)]
     grpo.sample(policy, episodes, grpo.Args(max_new_tokens=new_tokens))
 
 
-def _counts(work: Callable[[], Any]) -> tuple[int, int]:
+def _counts(work: Callable[[], Any]) -> tuple[int, int, list[rehearsal.Graph]]:
+    """Launches outside any graph, host reads, and the graphs that were replayed."""
     reads = rehearsal.DEVICES.host_reads
-    with Operations() as operations:
+    spy = patch.object(rehearsal.Graph, "replay", autospec=True, side_effect=rehearsal.Graph.replay)
+    with spy as replay, Operations() as operations:
         work()
-    return operations.launches, rehearsal.DEVICES.host_reads - reads
+    return operations.launches, rehearsal.DEVICES.host_reads - reads, [call.args[0] for call in replay.call_args_list]
 
 
-def decoding(shape: str, folder: Path, figures: dict[str, Any]) -> None:
-    """The script's whole token loop. A loop of one token is only the prefill, so that is taken off."""
-    tokenizer = Tokenizer(Source(_model(shape, folder.parent)))
-    tokenizer.stop_ids = []  # every row runs to the end
-    policy = Policy(tokenizer, Settings(longest=PROMPT_TOKENS + DECODED + 1, precision="bfloat16")).to(ranks.device())
-    require(policy.fast and policy.block_sparse, "the model fell back to a slower path")
+def _count_decoding(policy: Policy, figures: dict[str, Any]) -> None:
+    """With one row, for the interpreter's sake. The counts are the same for any number."""
+    with patch.object(graphs, "LEAST_ROWS", 1), policy.sampler.current_weights():
+        _sample(policy, 1, 2)  # captures
+        prefill, whole = (_counts(partial(_sample, policy, 1, tokens)) for tokens in (1, 2))
+        with Operations() as inside:
+            for function, inputs, options, _ in (operation for graph in whole[2] for operation in graph.operations):
+                function(*inputs, **options)
+    figures |= {"replays_a_token": len(whole[2]), "launches_in_graph": inside.launches, "layers": len(policy.layers)}
+    figures |= {"launches_outside": whole[0] - prefill[0], "host_reads_a_token": whole[1] - prefill[1]}
+
+
+def _time_decoding(policy: Policy, figures: dict[str, Any]) -> None:
+    start = time.perf_counter()
     with policy.sampler.current_weights():
         for rows in ROWS:
             prefill, whole = (partial(_sample, policy, rows, tokens) for tokens in (1, 1 + DECODED))
-            if not TIMED:
-                launches, reads = ((a - b) // DECODED for a, b in zip(_counts(whole), _counts(prefill), strict=True))
-                figures |= {"launches_a_token": launches, "host_reads_a_token": reads}
-            else:
-                _sample(policy, rows, 3)  # compiles and warms up
-                figures[f"ms_at_{rows}_rows"] = 1000 * (_seconds(whole) - _seconds(prefill)) / DECODED
-                figures[f"floor_at_{rows}_rows"] = 1000 * _least_bytes(policy, rows) / _bandwidth()
+            whole()  # compiles, sizes the cache and captures
+            figures.setdefault("startup_seconds", time.perf_counter() - start)
+            figures[f"ms_at_{rows}_rows"] = 1000 * (_seconds(whole) - _seconds(prefill)) / DECODED
+            figures[f"floor_at_{rows}_rows"] = 1000 * _least_bytes(policy, rows) / _bandwidth()
+
+
+def decoding(shape: str, folder: Path, figures: dict[str, Any], lora_rank: int = 0) -> None:
+    """The script's whole token loop. A loop of one token is only the prefill, so that is taken off."""
+    if not EXPECT_TRITON or (lora_rank and not find_spec("peft")):
+        raise SkipTest("needs Triton, and for LoRA the peft extra")
+    tokenizer = Tokenizer(Source(_model(shape, folder.parent)))
+    tokenizer.stop_ids = []  # every row runs to the end
+    settings = Settings(longest=PROMPT_TOKENS + DECODED + 1, precision="bfloat16", lora_rank=lora_rank)
+    policy = Policy(tokenizer, settings).to(ranks.device())
+    require(policy.fast and policy.block_sparse, "the model fell back to a slower path")
+    (_time_decoding if TIMED else _count_decoding)(policy, figures)
+    require(policy.sampler.model in graphs.CAPTURED - graphs.REFUSED, "sampling fell back from its CUDA graph")
 
 
 def _step_flags(shape: str, folder: Path) -> Row:
@@ -157,3 +179,4 @@ def trl_step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
 
 MEASURES = {"decoding": decoding, "a step": step, "TRL's step": trl_step}
 CHECKS = {f"{name}, {shape}": partial(MEASURES[name], shape) for name, shape in product(MEASURES, SHAPES)}
+CHECKS[f"decoding with LoRA, {SHAPES[0]}"] = partial(decoding, SHAPES[0], lora_rank=16)
