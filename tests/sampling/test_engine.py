@@ -23,6 +23,7 @@ def test_refills_and_preemptions_leave_the_samples_of_the_models_own_cache(small
     def samples(**options):
         return rollouts(train("grpo", **small("grpo", turns=turns, reward=function("constant"), **LONG, **options)))
 
+    monkeypatch.setattr(Tokenizer, "stops", lambda _, episode: episode.ids[-1] in (1, 2))  # replies of several pages
     expected = samples(fast_path=False)
     assert samples() == samples(sample_rows=3, micro_batch_tokens=7) == expected
 
