@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Group, Meter, OfflineFlags, OfflineTask, Run, check_sharding, launch, ranks, timed
+from common import Group, Meter, OfflineFlags, OfflineTask, Run, check_sharding, launch, ranks, show_memory, timed
 from common.episodes import Episode, token_owners
 from common.errors import require
 from common.flags import Fixed, NonNegative, Positive
@@ -144,7 +144,7 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         }
         for model in models:
             for module in (*model.blocks(), model):
-                fully_shard(module, reshard_after_forward=True, **options)
+                fully_shard(model.loaded(module), reshard_after_forward=True, **options)
         return policy
     for model in models:
         model.to(ranks.device())
@@ -239,8 +239,10 @@ def main(args: Args) -> None:
     run.identify(dataset=task.fingerprint)
     reference_source = task.tokenizer.sibling(args.reference)
 
-    policy = Policy(task.tokenizer, Settings.from_flags(args, task, temperature=1.0))
+    settings = Settings.from_flags(args, task, temperature=1.0, sharded=args.parallel == "fsdp")
+    policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
+    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, weight_decay=args.weight_decay, fused=True)

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, timed
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Fixed, NonNegative, Positive
@@ -315,7 +315,7 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         }
         for model in models:
             for module in (*model.blocks(), model):
-                fully_shard(module, reshard_after_forward=True, **options)
+                fully_shard(model.loaded(module), reshard_after_forward=True, **options)
         return policy
     for model in models:
         model.to(ranks.device())
@@ -420,9 +420,11 @@ def main(args: Args) -> None:
     run.identify(dataset=task.fingerprint)
     reference_source, teacher_source = map(task.tokenizer.sibling, (args.reference, args.teacher))
 
-    policy = Policy(task.tokenizer, Settings.from_flags(args, task, temperature=args.temperature))
+    settings = Settings.from_flags(args, task, temperature=args.temperature, sharded=args.parallel == "fsdp")
+    policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
     teacher = policy.frozen(teacher_source) if teacher_source else None
+    show_memory(policy, [reference, teacher], args.parallel, args.shard_size, args.cpu_offload)
     model = wrap(policy, [reference, teacher], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, weight_decay=args.weight_decay, fused=True)

@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, timed
+from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Fixed, NonNegative, Positive
@@ -345,7 +345,7 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         }
         for model in models:
             for module in (*model.blocks(), model):
-                fully_shard(module, reshard_after_forward=True, **options)
+                fully_shard(model.loaded(module), reshard_after_forward=True, **options)
         return policy
     for model in models:
         model.to(ranks.device())
@@ -453,10 +453,12 @@ def main(args: Args) -> None:
     run.identify(dataset=task.fingerprint)
     reference_source = task.tokenizer.sibling(args.reference)
 
-    policy = ActorCritic(task.tokenizer, Settings.from_flags(args, task, temperature=args.temperature), args)
+    settings = Settings.from_flags(args, task, temperature=args.temperature, sharded=args.parallel == "fsdp")
+    policy = ActorCritic(task.tokenizer, settings, args)
     reference: Scorer | None = None
     if args.kl_coef:
         reference = Hydra(policy) if policy.reference_top else policy.reference(reference_source)
+    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)
     model = wrap(policy, [reference], args)
     body = [weight for weight in (*policy.model.parameters(), *policy.value_top.parameters()) if weight.requires_grad]
     head: dict[str, Any] = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}

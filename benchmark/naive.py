@@ -19,12 +19,8 @@ ROLES = {"assistant": True, "user": False}
 
 
 def load(folder: Path | str) -> Any:
-    kind = transformers.AutoConfig.from_pretrained(folder).model_type
-    return (
-        tiny.LOADERS.get(kind, transformers.AutoModelForCausalLM)
-        .from_pretrained(folder, attn_implementation="eager")
-        .eval()
-    )
+    kind = tiny.auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, attn_implementation="eager").eval()
 
 
 def picture(path: Path | str) -> Any:
@@ -35,8 +31,9 @@ def picture(path: Path | str) -> Any:
 
 def pixels(folder: str, paths: list[str]) -> dict[str, Tensor]:
     kind = transformers.AutoConfig.from_pretrained(folder).model_type
-    loader = transformers.Qwen2VLImageProcessorPil if kind == "qwen2_vl" else transformers.Idefics3ImageProcessorPil
-    return dict(loader.from_pretrained(folder)([[picture(path) for path in paths]], return_tensors="pt"))
+    options = {"patch_size": 4} if kind == "mistral3" else {}  # 2 by 2 patches are merged
+    inputs = tiny.PICTURES[kind].image_processor()([[picture(path) for path in paths]], return_tensors="pt", **options)
+    return {name: x for name, x in inputs.items() if not name.startswith("num_")}
 
 
 def forward(model: Any, group: Row, i: int, flags: Row) -> tuple[Tensor, Tensor]:
@@ -50,8 +47,9 @@ def forward(model: Any, group: Row, i: int, flags: Row) -> tuple[Tensor, Tensor]
         rows = slice(len(prompt) - 1, -1)
     if group.get("images"):
         inputs |= pixels(flags["model"], group["images"])
-        if model.config.model_type == "qwen2_vl":
-            inputs["mm_token_type_ids"] = (inputs["input_ids"] == 4).long()
+        if model.config.model_type not in ("idefics3", "mistral3"):
+            name = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
+            inputs[name] = (inputs["input_ids"] == 4).long()
     seen: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         logits = model(**inputs, use_cache=False).logits[0, rows]

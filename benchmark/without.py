@@ -27,7 +27,9 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "packed-attention-kernel": {"common.kernels.attention._Native.serves": lambda k, v, cap: False},
     "pointwise-kernels": {"common.models.patches.fuse": lambda model: None},
     "reading-room": {"common.sampling.paths.READING_ROOM": 0},
-    "shared-prefixes": {f"common.models.{module}.shared_length": lambda a, b: 0 for module in ("packing", "planning")},
+    "shared-prefixes": {
+        f"common.models.{name}": lambda a, b: 0 for name in ("packing.shared_length", "planning._shared_tokens")
+    },
     "tiled-logprobs": {"common.kernels.logprobs.from_hidden": _whole_logits},
     "skipping": {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)

@@ -29,6 +29,7 @@ from common.models.packing import Batch
 from common.run.cli import launch
 from common.run.flags import OfflineFlags, OnlineFlags, check_sharding
 from common.run.lifecycle import Run
+from common.run.memory import show_memory
 from common.run.metrics import Meter, timed
 from common.sampling.draws import draw, random_numbers
 

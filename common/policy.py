@@ -6,6 +6,7 @@ Shapes: N tokens chosen in all the episodes, n in one micro-batch.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from common.models import loader, lora, patches
 from common.models.loader import Source
 from common.models.packing import Batch
 from common.models.settings import Settings
+from common.models.weights import Weights
 from common.sampling.paths import choose_path
 
 
@@ -37,8 +39,8 @@ class Policy(nn.Module):
         self.tokenizer, self.settings = tokenizer, settings
         self.dtype = ranks.compute_dtype(settings.precision)
 
-        self.model, self.save_adapter = lora.load_adapted(self.source, settings)
-        self.fingerprint = loader.fingerprint(self.model, new_adapter=not self.source.adapter)
+        self._weights = Weights(self.source, settings, frozen)
+        self.model, self.save_adapter = self._weights.model, self._weights.save_adapter
         self._stack = [loader.decoder_layers(self.model)]  # in a list, or its weights would get a second name
         if frozen:
             self.requires_grad_(False)
@@ -47,12 +49,21 @@ class Policy(nn.Module):
         self._pass = path.forward
         self.budget, self.reading_budget = path.budget, path.reading_budget
         self.fast, self.block_sparse, self.cached = path.forward.packed, path.block_sparse, path.cached
+        self.cache_bytes = path.cache_elements * self.dtype.itemsize  # for a token
 
-        patches.speed_up(self.model, self.layers, settings, frozen)
+        self._weights.settle()
         if not frozen:
             self.sampler = path.make_sampler(self.model, self.dtype)
         checkpointed = settings.activation_checkpointing and not frozen
         patches.wrap_blocks(self.blocks(), settings.compile and self.fast, checkpointed)
+
+    def loaded(self, block: nn.Module) -> nn.Module:
+        """The block with its weights. Under `settings.sharded` they are read only now, and should be sharded next."""
+        return self._weights.fill(block)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._weights.fingerprint()
 
     def micro_batches(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> list[Batch]:
         """This rank's passes over the episodes numbered `which` (by default all). Every rank gets as many."""
@@ -104,7 +115,7 @@ class Policy(nn.Module):
 
     def frozen(self, source: Source) -> "Policy":
         """Another model that is run like this one and never trained."""
-        settings = replace(self.settings, lora_rank=source.adapter["r"] if source.adapter else 0)
+        settings = replace(self.settings, lora_rank=source.adapter["r"] if source.adapter else 0, lora_targets=())
         return Policy(self.tokenizer, settings, source)
 
     @property

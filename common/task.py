@@ -74,6 +74,7 @@ class Task:
         form.show(self.train[0])
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
+        self.has_images = any(prompt.images for prompt in prompts)
         self.longest = form.tokenizer.source.context if env else self.longest_prompt + max_new_tokens
         self.fingerprint = fingerprint(self.train, lambda p: (list(p.ids), p.gold, p.columns))
 

@@ -27,7 +27,8 @@ torch.set_num_threads(1)  # tiny models gain nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # and the processes that tests start must round the same
 gc.set_threshold(100_000)  # or collections keep walking the millions of objects that torch and transformers hold
 
-SLOW = ["test_ranks.py", "test_compile.py", "test_gpu.py", "test_faults.py", "test_gradients.py", "test_real_models.py"]
+SLOW = ["test_ranks.py", "test_compile.py", "test_gpu.py", "test_families.py", "test_faults.py", "test_gradients.py"]
+SLOW += ["test_real_models.py"]
 
 
 def pytest_collection_modifyitems(items):

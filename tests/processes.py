@@ -13,6 +13,7 @@ from subprocess import CompletedProcess
 import torch.distributed.run
 from support import ROOT
 
+import common
 from common.run import files
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -67,3 +68,10 @@ def fork(*calls, ranks=None, env=()):
                 process.kill()
                 process.join()
         return CompletedProcess(calls, code, *(Path(folder, name).read_text() for name in ("stdout", "stderr")))
+
+
+def on_ranks(count, *calls):
+    """Returns what they printed."""
+    result = fork(common.ranks.start, *calls, torch.distributed.destroy_process_group, ranks=count)
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
+    return result.stdout

@@ -14,7 +14,7 @@ from benchmark.runs import gradient, metrics, rollouts, tensors
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["grpo", "rloo", "ppo", "gpo"]
 ONLINE = SCRIPTS[:3]
-FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral"]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral", "window"]
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 

@@ -42,7 +42,7 @@ def test_a_part_of_the_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout
     assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
     checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
-    assert len(checks) == 17 and {check["status"] for check in checks.values()} == {"passed"}
+    assert len(checks) == 18 and {check["status"] for check in checks.values()} == {"passed"}
     counts = checks["decoding with LoRA, qwen2.5-0.5b"]["figures"]
     assert counts["host_reads_a_token"] == counts["replays_a_token"] == 1 and 0 < counts["launches_outside"] <= 40
     assert 24 * 7 < counts["launches_in_graph"] <= 24 * 20

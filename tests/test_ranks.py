@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import fork
+from processes import on_ranks
 from support import SCRIPTS, assert_naive_gradient, assert_same_gradient, assert_same_run, function
 from torch.distributed.fsdp import fully_shard
 
@@ -56,11 +56,6 @@ CARRIED = {"ppo": {"kl_target": 0.01, "kl_horizon": 30, "scale_rewards": "runnin
 
 
 pytestmark = pytest.mark.slow
-
-
-def on_ranks(count, *calls):
-    result = fork(common.ranks.start, *calls, torch.distributed.destroy_process_group, ranks=count)
-    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
 
 
 def copy_two_steps(run, folder):

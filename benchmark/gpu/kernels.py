@@ -71,23 +71,30 @@ def log_probs(precision: str, cap: float | None, _: Path, figures: dict[str, Any
     _compare(ours, exact, inputs, precision, figures)
 
 
-def attention(sparse: bool, precision: str, cap: float | None, _: Path, figures: dict[str, Any]) -> None:
+def attention(
+    sparse: bool, precision: str, cap: float | None, _: Path, figures: dict[str, Any], window: int | None = None
+) -> None:
+    """A window comes with sinks, as in gpt-oss."""
     torch.manual_seed(0)
     # Three replies to one prompt, so that there are whole, partly masked and empty blocks.
-    ends = merge([[0] * 200 + [reply] * length for reply, length in ((1, 300), (2, 5), (3, 170))]).ends
-    token = torch.arange(len(ends))
+    tree = merge([[0] * 200 + [reply] * length for reply, length in ((1, 300), (2, 5), (3, 170))])
+    ends, token = tree.ends, torch.arange(len(tree.ends))
     visible = (token <= token[:, None]) & (token[:, None] < ends)
+    if window:
+        visible &= tree.positions[:, None] - tree.positions < window
 
-    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        layout = PackedLayout(ends, ranks.device(), block_sparse=sparse)
-        return layout.attend(nn.Module(), q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), 1 / 8, cap)
+    def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return PackedLayout(ends, ranks.device(), sparse).attend(nn.Module(), q, k, v, 1 / 8, cap, window, sinks)
 
-    def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def exact(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, dim=2)) / 8
         scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible, -torch.inf)
-        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3), v.repeat_interleave(2, dim=2))
+        totals = scores.exp().sum(3, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        return torch.einsum("bhqk,bkhd->bqhd", scores.exp() / totals, v.repeat_interleave(2, dim=2))
 
-    _compare(ours, exact, [torch.randn(1, len(ends), heads, 64) for heads in (4, 2, 2)], precision, figures)
+    inputs = [torch.randn(1, len(ends), heads, 64) for heads in (4, 2, 2)]
+    _compare(ours, exact, [*inputs, torch.arange(3.0, 7.0)] if window else inputs, precision, figures)
 
 
 def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
@@ -156,6 +163,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     f"{name}, {precision}{', capped' if cap else ''}": partial(kernel, precision, cap)
     for (name, kernel), precision, cap in product(KERNELS.items(), TOLERANCES, (None, 2.0))
 }
+CHECKS["FlexAttention, bfloat16, window and sinks"] = partial(attention, True, "bfloat16", None, window=270)
 CHECKS["plain attention, bfloat16"] = partial(attention, False, "bfloat16", None)
 for precision in TOLERANCES:
     CHECKS[f"paged attention, {precision}"] = partial(paged_attention, precision)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from benchmark import naive, tiny, workloads
+from benchmark import naive, tiny, tiny_configs, workloads
 from benchmark.gpu.stage import EXPECT_TRITON, as_a_rank
 from benchmark.gpu.watch import Operations, relative_error
 from benchmark.measure import free_port
@@ -153,7 +153,7 @@ def one_rank(script: str, folder: Path, figures: dict[str, Any], **options: Any)
 
 def reward_model(folder: Path, figures: dict[str, Any]) -> None:
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**tiny.ATTENTION, num_labels=1)
+    config = transformers.LlamaConfig(**tiny_configs.ATTENTION, num_labels=1)
     transformers.LlamaForSequenceClassification(config).save_pretrained(folder / "judge")
     tiny.make_tokenizer().save_pretrained(folder / "judge")
     operations, score = Operations(), RewardModel._score

@@ -55,6 +55,7 @@ MOVED_NAMES = {
     ("models", "models.loader"): "Kind LOADERS LogitTransform Source decoder_layers fingerprint load loading",
     ("rewards", "rewards.scoring"): "EXTRA_INPUTS Reward Rewards STANDARD_INPUTS",
     ("run", "run.lifecycle"): "OWN_FILES Run",
+    ("sampling.probe", "sampling.sparse_probe"): "block_sparse_problem",
     ("sampling", "sampling.draws"): "draw random_numbers",
 }
 

@@ -2,57 +2,28 @@
 
 import contextlib
 import hashlib
-import io
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Self
 
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import PROCESSOR_MAPPING, AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
+from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
 from common.chat.messages import text_of
 from common.episodes import Episode, Message, Prompt
-from common.errors import UserError, brief, import_extra, require
+from common.errors import UserError, brief, require
 from common.flags import Flags
-from common.models.loader import Source, loading
+from common.models.loader import Source, load_beside
 
 # Stands for a reply while the template is asked what follows one.
 _REPLY = "PLAINRL0REPLY0MARK"
-
-
-def _load(source: Source, kind: Any, **options: Any) -> Any:
-    options["trust_remote_code"] = source.trust_remote_code
-    if source.adapter:  # its folder may have a tokenizer of its own
-        with contextlib.suppress(OSError, ValueError):
-            return kind.from_pretrained(source.name, **options)
-    with loading(f"the tokenizer or processor of {source.name}"):
-        return kind.from_pretrained(source.base, **options)
-
-
-def _processor_class(source: Source) -> Any:
-    """The model's processor, less its part for videos if torchvision, which that part needs, is missing."""
-    if find_spec("torchvision") or type(source.config) not in PROCESSOR_MAPPING:
-        return AutoProcessor
-    whole = PROCESSOR_MAPPING[type(source.config)]
-    parts = [name for name in whole.get_attributes() if name != "video_processor"]
-    return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
-
-
-def _load_processor(source: Source, options: str) -> Any:
-    """None for a model that reads only text."""
-    if source.kind != "image-text":
-        require(not options, "--processor-options needs an image-text model.")
-        return None
-    import_extra("PIL", "pillow", "An image-text model")
-    with loading("--processor-options as a JSON object"):
-        parsed = dict(json.loads(options or "{}"))
-    return _load(source, _processor_class(source), **parsed)
 
 
 def _as_parts(message: Message) -> list[dict[str, Any]]:
@@ -88,19 +59,20 @@ class Tokenizer:
         now: datetime | None = None,
     ) -> None:
         """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
-        self.source, self.stop = source, stop
-        self.processor = _load_processor(source, processor_options)
-        self.inner = self.processor.tokenizer if self.processor else _load(source, AutoTokenizer)
+        self.source, self.stop, self._processor_options = source, stop, processor_options
+        self.reads_images = source.kind == "image-text"
+        require(not processor_options or self.processor, "--processor-options needs an image-text model.")
+        self.inner = load_beside(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
 
         # Never sampled: with no image behind one, the model would fail.
-        placeholders = [getattr(source.config, name, None) for name in ("image_token_id", "video_token_id")]
-        self.placeholder_ids: list[int] = [i for i in placeholders if self.processor and i is not None]
+        placeholders = [getattr(source.config, f"{name}_token_id", None) for name in ("image", "video", "audio")]
+        self.placeholder_ids: list[int] = [i for i in placeholders if self.reads_images and i is not None]
 
-        processor_template = self.processor and self.processor.chat_template
-        self.templated = chat_template and bool(processor_template or self.inner.chat_template)
+        self._processor_template = processor_template(source) if self.reads_images else None
+        self.templated = chat_template and bool(self._processor_template or self.inner.chat_template)
         if self.templated:
-            template = processor_template or self.inner.get_chat_template()
+            template = self._processor_template or self.inner.get_chat_template()
             self._template = _stop_clock(template, now or datetime.now())
 
         self.stop_ids = self._declared_stop_ids()
@@ -112,6 +84,20 @@ class Tokenizer:
         return cls(
             source, chat_template=args.chat_template, stop=stop, processor_options=args.processor_options, now=now
         )
+
+    @cached_property
+    def processor(self) -> Any:
+        """None for a model that reads only text."""
+        return load_processor(self.source, self._processor_options) if self.reads_images else None
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder)
+        if self.reads_images:
+            copy_processor_files(self.source, folder)
+        if self._processor_options:
+            self.processor.save_pretrained(folder)
+        elif self._processor_template:
+            (folder / "chat_template.jinja").write_text(self._processor_template, encoding="utf-8")
 
     def _declared_stop_ids(self) -> list[int]:
         """The tokenizer, the config and the generation config may each name no id, one, or several."""
@@ -143,7 +129,7 @@ class Tokenizer:
         other = Source(name, self.source.trust_remote_code)
         message = f"{name} must be the same kind of model as {self.source.name}, with the same tokenizer."
         require(other.kind == self.source.kind, message)
-        require(_fingerprint(_load(other, AutoTokenizer)) == self.fingerprint, message)
+        require(_fingerprint(load_beside(other, AutoTokenizer)) == self.fingerprint, message)
         return other
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
@@ -156,7 +142,7 @@ class Tokenizer:
         """The text from which the model goes on. It continues a last message that is the assistant's."""
         if not self.templated:
             return "\n".join(text_of(message) for message in messages)
-        content_of = _as_parts if self.processor else text_of
+        content_of = _as_parts if self.reads_images else text_of
         messages = [message | {"content": content_of(message)} for message in messages]
         prefilled = messages[-1]["role"] == "assistant"
         options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
@@ -180,27 +166,21 @@ class Tokenizer:
                 del ids[-1]
         return rows
 
-    def _open(self, images: Sequence[str | bytes]) -> list[Any]:
-        from PIL import Image, ImageOps
-
-        try:
-            opened = [Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) for image in images]
-            return [ImageOps.exif_transpose(image).convert("RGB") for image in opened]
-        except (OSError, Image.DecompressionBombError) as error:
-            raise UserError(f"cannot read an image: {brief(error)}") from None
-
     def encode_with_images(self, text: str, images: Sequence[str | bytes]) -> list[int]:
         """The prompt's ids, with as many placeholders as the model needs for each image."""
         assert self.processor is not None
         require(self.templated, "images need a chat template, which says where they go")
-        encoded = self.processor(text=[text], images=[self._open(images)], add_special_tokens=False)
+        encoded = self.processor(text=[text], images=[open_images(images)], add_special_tokens=False)
         return list(encoded["input_ids"][0])
 
     def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
         """The image arguments of a forward pass over these prompts, of which any may have no image."""
-        assert self.processor is not None
-        images = [self._open(prompt.images) for prompt in prompts if prompt.images]
-        inputs = self.processor.image_processor(images, return_tensors="pt") if images else {}
+        images = [open_images(prompt.images) for prompt in prompts if prompt.images]
+        if not images:
+            return {}
+        # Through the whole processor, which has its own settings for the images, and wants a text with their places.
+        texts = [self.render([{"role": "user", "content": [{"type": "image"}] * len(row)}]) for row in images]
+        inputs = self.processor(text=texts, images=images, padding=True, return_tensors="pt")
         return {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_"))}
 
     def stops(self, episode: Episode) -> bool:

@@ -238,6 +238,7 @@ class OfflineTask:
 
         episodes = [episode for group in self.train + self.held_out for episode in group]
         self.longest_prompt = max(len(episode.prompt.ids) for episode in episodes)
+        self.has_images = any(episode.prompt.images for episode in episodes)
         self.longest = max(len(episode.sequence) for episode in episodes)
         self.fingerprint = fingerprint(self.train, lambda group: [(e.sequence, e.chosen, e.reward) for e in group])
         if all(len({episode.reward for episode in group}) == 1 for group in self.train):

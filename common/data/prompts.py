@@ -96,7 +96,7 @@ class PromptFormat:
     def _render(self, source: str, row: Row, content: str | list[Message]) -> tuple[str, list[str | bytes]]:
         messages, images = with_images(row, as_messages(content), Path(source).expanduser().parent)
         name = self.tokenizer.source.name
-        require(self.tokenizer.processor or not images, f"the row has an image, but {name} reads only text")
+        require(self.tokenizer.reads_images or not images, f"the row has an image, but {name} reads only text")
         if not images and not any(text_of(message).strip() for message in messages):
             return "", []
         if self.system_prompt is not None:

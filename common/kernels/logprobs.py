@@ -122,7 +122,7 @@ class _LogProbs(torch.autograd.Function):
 
 
 def from_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The plain way, for the padded path."""
+    """The plain way, for a model whose logits only it can compute."""
     logps = logits.log_softmax(-1).clamp(min=-1e30)  # a logit of -inf must not make the entropy NaN
     return logps.gather(1, targets[:, None])[:, 0], -(logps.exp() * logps).sum(-1)
 

@@ -55,6 +55,17 @@ def columns(table: Tensor, tokens: int) -> tuple[Tensor, ...]:
     return table[: COLUMNS * tokens].view(tokens, COLUMNS).unbind(1)
 
 
+def _windowed(table: Tensor, tokens: int, window: int) -> Tensor:
+    """The table of sequences that begin where each token's window does."""
+    table = table.clone()
+    _, positions, gaps, starts = columns(table, tokens)
+    passed = (positions + 1 - window).clamp(min=0)
+    positions -= passed
+    starts += (gaps + passed) // PAGE
+    gaps.copy_((gaps + passed) % PAGE)
+    return table
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -72,9 +83,11 @@ def attend(
     A token sees only the last `window` tokens. `sinks` [H * Q] are scores that join the softmax and have no value.
     """
     tokens, heads, size = k.shape
-    plain = not (cap or window) and sinks is None and k.shape == v.shape and q.is_cpu and q.dtype == torch.float32
+    plain = not cap and sinks is None and k.shape == v.shape and q.is_cpu and q.dtype == torch.float32
     if not (plain and size in range(8, 257, 8) and native.library()):
         return reference(q, k, v, keys, values, table, scale, cap, window, sinks)
+    if window:
+        table = _windowed(table, tokens, window)
     new = [x.contiguous() for x in (q, k, v)]
     out = torch.empty_like(new[0])
     native.call("attend", out, *new, keys, values, table, tokens, heads, q.shape[1] // heads, size // 8, PAGE, scale)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -58,6 +58,12 @@ class Source:
         elif self.config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             self.kind = "image-text"
         self.text_config = self.config if self.kind == "encoder-decoder" else self.config.get_text_config()
+        self.quantisation = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+
+    @property
+    def quantised(self) -> bool:
+        """Whether the weights stay quantised once loaded. MXFP4's kernels have no gradient, so it is unpacked."""
+        return hasattr(self.config, "quantization_config") and self.quantisation != "mxfp4"
 
     @property
     def context(self) -> int:
@@ -67,21 +73,44 @@ class Source:
         return next((limit for limit in limits if limit and limit > 0), 2**31)
 
 
-def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
-    """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
-    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
+def load_beside(source: Source, kind: Any, **options: Any) -> Any:
+    """The model's tokenizer or processor. An adapter's folder may have its own."""
+    options["trust_remote_code"] = source.trust_remote_code
+    if source.adapter:
+        with suppress(OSError, ValueError):
+            return kind.from_pretrained(source.name, **options)
+    with loading(f"the tokenizer or processor of {source.name}"):
+        return kind.from_pretrained(source.base, **options)
+
+
+def from_pretrained(source: Source, **options: Any) -> Any:
+    options |= {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
+    options["use_kernels"] = False  # the hub's would be chosen for inference, and for the device at loading
     if getattr(source.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no cap
+    if source.quantisation == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    # An export records this name as its adapter's base, where a relative path would soon be wrong.
+    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
+    with loading(f"the model {source.name}"):
+        return getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
+
+
+def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
+    """The base model, without any adapter. `four_bit` quantises its linear layers and is their compute type."""
+    options: dict[str, Any] = {}
     if four_bit:
         import_extra("bitsandbytes", "bitsandbytes", "--load-in-4bit")
         options["device_map"] = {"": ranks.device()}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=four_bit
         )
-    # An export records this name as its adapter's base, where a relative path would soon be wrong.
-    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
-    with loading(f"the model {source.name}"):
-        model = getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
+    return prepare(from_pretrained(source, **options), source)
+
+
+def prepare(model: PreTrainedModel, source: Source) -> PreTrainedModel:
+    if source.quantisation == "mxfp4":
+        model.float()  # it unpacks to bfloat16, whatever was asked for
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)
@@ -133,14 +162,17 @@ def visiting_device(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[N
         yield
 
 
+def sample(weight: Tensor) -> bytes:
+    return weight.detach().flatten()[:: weight.numel() // 61 + 1].float().cpu().numpy().tobytes()
+
+
 def fingerprint(model: nn.Module, new_adapter: bool) -> str:
     """Tells one set of weights from another by a sample of each tensor, wherever the files have moved."""
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         if new_adapter and "lora_" in name:
             continue  # random, and no part of the model that the user named
-        sample = weight.detach().flatten()[:: weight.numel() // 61 + 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
+        digest.update(sample(weight))
     return digest.hexdigest()[:16]
 
 
@@ -155,6 +187,7 @@ class LogitTransform:
     def of(cls, model: PreTrainedModel) -> "LogitTransform":
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale *= getattr(config, "lm_head_multiplier", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def __call__(self, logits: Tensor) -> Tensor:

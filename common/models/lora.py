@@ -1,6 +1,6 @@
 """LoRA adapters, through peft."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,20 +8,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from common import ranks
-from common.errors import import_extra, require
+from common.errors import UserError, brief, import_extra, require
 from common.models import loader
 from common.models.loader import Source, loading
-from common.models.settings import Settings
-
-
-def load_adapted(source: Source, settings: Settings) -> tuple[PreTrainedModel, Callable[..., None] | None]:
-    """The model with any adapter in place, and the function that saves that adapter."""
-    check(source, settings.lora_rank)
-    four_bit = ranks.compute_dtype(settings.precision) if settings.load_in_4bit else None
-    model = loader.load(source, four_bit)
-    adapted = attach(model, source, settings.lora_rank, settings.lora_alpha)
-    return model, adapted.save_pretrained if adapted else None
+from common.models.settings import ALL_LINEAR
 
 
 def check(source: Source, rank: int) -> None:
@@ -34,7 +24,9 @@ def check(source: Source, rank: int) -> None:
         require(rank in (0, own), f"{source.name} is an adapter of rank {own}. {fix}")
 
 
-def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | None) -> Any:
+def attach(
+    model: PreTrainedModel, source: Source, rank: int, alpha: float | None, targets: Sequence[str] = ALL_LINEAR
+) -> Any:
     """Change `model` in place. Returns the PeftModel that can save its adapter, or None if it has none."""
     if not rank and not source.adapter:
         return None
@@ -49,17 +41,52 @@ def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | Non
         for name, weight in adapted.merge_and_unload().named_parameters():
             weight.requires_grad_(trainable[name])
         return None
-    head, vision = model.get_output_embeddings(), source.kind == "image-text"
-    text_side = set((model.get_decoder() if vision else model).modules())
-    layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m in text_side}
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,  # type: ignore[arg-type]
-        target_modules=[name for name, layer in layers.items() if layer is not head] if vision else "all-linear",
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        target_modules=_target_modules(model, source, targets),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         task_type="SEQ_2_SEQ_LM" if source.kind == "encoder-decoder" else "CAUSAL_LM",
     )
-    return peft.get_peft_model(model, config).eval()
+    try:
+        return peft.get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise UserError(f"peft cannot adapt {source.name}: {brief(error)} Choose other --lora-targets.") from None
+
+
+def _target_modules(model: PreTrainedModel, source: Source, targets: Sequence[str]) -> list[str] | str:
+    """Whole names, so that nothing on a vision side matches."""
+    vision, head = source.kind == "image-text", model.get_output_embeddings()
+    text_side = {head, *(model.get_decoder() if vision else model).modules()}
+    modules = {name: module for name, module in model.named_modules() if module in text_side}
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
+    if tuple(targets) == ALL_LINEAR:
+        return linear if vision else "all-linear"
+    if not targets:
+        return [name for name in linear if _suits_an_adapter(model, name)]
+    chosen = []
+    for target in targets:
+        matches = [name for name in modules if f".{name}".endswith(f".{target}")]
+        usual = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+        require(matches, f"--lora-targets: {source.name} has no module {target}. Its linear layers are {usual}.")
+        unused = [name for name in matches if _is_read_directly(model, name)]
+        require(not unused, f"--lora-targets: {source.name} reads the weight of {target} past any adapter.")
+        chosen += matches
+    return chosen
+
+
+def _is_read_directly(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's kernels take these layers' weights, and never call them."""
+    parent, _, leaf = name.rpartition(".")
+    mixer = model.get_submodule(parent)
+    return leaf in ("out_proj", "x_proj", "dt_proj", "conv1d") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
+
+
+def _suits_an_adapter(model: PreTrainedModel, name: str) -> bool:
+    """Adapting a router would reroute tokens, and adapting every expert makes sampling many times slower."""
+    *path, leaf = name.split(".")
+    routes = "router" in (*path, leaf) or leaf == "gate" and hasattr(model.get_submodule(".".join(path)), "experts")
+    return not (routes or "experts" in path or _is_read_directly(model, name))
 
 
 def _mergeable(model: PreTrainedModel) -> list[Any]:

@@ -1,10 +1,11 @@
 """Turn episodes into a model's inputs: one packed row on the fast path, padded rows on the plain one."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,9 +35,8 @@ class Tree:
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
-    return int(differences[0]) if len(differences) else size
+    differences = compress(count(), map(operator.ne, a, b))
+    return next(differences, min(len(a), len(b)))
 
 
 def merge(sequences: Sequence[list[int]]) -> Tree:

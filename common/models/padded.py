@@ -8,12 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from common.episodes import Episode, Prompt
+from common.models.loader import Source
 
 
 class ImageReader(Protocol):
     """The part of a Tokenizer that deals with images."""
 
-    processor: Any
+    source: Source
 
     def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]: ...
 
@@ -34,7 +35,7 @@ def image_inputs(
     model: PreTrainedModel, tokenizer: ImageReader, episodes: Sequence[Episode], ids: Tensor
 ) -> dict[str, Tensor]:
     """What an image-text model needs beside the ids; nothing for other models."""
-    if tokenizer.processor is None:
+    if tokenizer.source.kind != "image-text":
         return {}
     if hasattr(model.base_model, "rope_deltas"):
         model.base_model.rope_deltas = None  # Qwen2-VL would carry the last batch's positions over to this one
@@ -43,6 +44,19 @@ def image_inputs(
         if accepts(model, name):
             inputs[name] = (ids == model.config.image_token_id).long()
     return inputs
+
+
+def hidden_states(model: PreTrainedModel, inputs: dict[str, Tensor], predictors: Tensor) -> Tensor:
+    """What the output layer would read at the predictors [n, hidden]. It is given no token."""
+    seen: list[Tensor] = []
+
+    def nothing(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+        seen.append(args[0].flatten(0, 1)[predictors])
+        return args[0][:, :0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(nothing):
+        model(**inputs, use_cache=False)
+    return seen[-1]
 
 
 def logits_and_hidden(model: PreTrainedModel, inputs: dict[str, Tensor], predictors: Tensor) -> tuple[Tensor, Tensor]:

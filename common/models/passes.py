@@ -11,11 +11,13 @@ from transformers import PreTrainedModel
 
 from common import ranks
 from common.episodes import Episode, Prompt
+from common.errors import require
 from common.kernels import logprobs
 from common.kernels.attention import PackedLayout
 from common.models import padded
 from common.models.loader import LogitTransform
 from common.models.packing import Batch, pack, pad
+from common.models.patches import trunk
 from common.models.planning import plan
 
 Prediction = tuple[Tensor, Tensor, Tensor]  # log-probabilities [n], entropies [n], hidden states [n, hidden]
@@ -24,8 +26,8 @@ Prediction = tuple[Tensor, Tensor, Tensor]  # log-probabilities [n], entropies [
 class Pass(ABC):
     packed: bool
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self.model, self.dtype = model, dtype
 
     @abstractmethod
     def inputs(self, episodes: Sequence[Episode]) -> tuple[dict[str, Any], Tensor]:
@@ -35,9 +37,14 @@ class Pass(ABC):
     def hidden_states(self, batch: Batch) -> Tensor:
         """[n, hidden] at those positions."""
 
-    @abstractmethod
     def predict(self, batch: Batch, temperature: float, hidden_states: Callable[[Batch], Tensor]) -> Prediction:
-        """`hidden_states` is the policy's own, which a fork may have changed."""
+        """No tensor holds all the logits. `hidden_states` is the policy's own, which a fork may have changed."""
+        hidden = hidden_states(batch)
+        head = self.model.get_output_embeddings()
+        transform = LogitTransform.of(self.model)
+        options: dict[str, Any] = {"temperature": temperature, "scale": transform.scale, "cap": transform.cap}
+        logp, entropy = logprobs.from_hidden(hidden.to(self.dtype), head.weight, head.bias, batch.targets, **options)
+        return logp, entropy, hidden
 
     def micro_batches(self, episodes: Sequence[Episode], which: Iterable[int], budget: int) -> list[Batch]:
         numbers = list(which)
@@ -69,53 +76,52 @@ class Pass(ABC):
 
 
 class PackedPass(Pass):
-    """Whatever sequences share is computed once, and no tensor holds all the logits."""
+    """Whatever sequences share is computed once."""
 
     packed = True
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, block_sparse: bool) -> None:
-        super().__init__(model)
-        self.dtype, self.block_sparse = dtype, block_sparse
+        super().__init__(model, dtype)
+        self.block_sparse = block_sparse
 
     def inputs(self, episodes: Sequence[Episode]) -> tuple[dict[str, Any], Tensor]:
+        require(not any(e.prompt.images for e in episodes), "The data had no images at first. Pass --no-fast-path.")
         tree, predictors = pack(episodes)
         layout = PackedLayout(tree.ends, ranks.device(), self.block_sparse)
         return {"input_ids": tree.ids[None], "position_ids": tree.positions[None], "layout": layout}, predictors
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        output = self.model.base_model(**batch.inputs, use_cache=False)
+        output = trunk(self.model)(**batch.inputs, use_cache=False)
         return output.last_hidden_state[0, batch.predictors]
-
-    def predict(self, batch: Batch, temperature: float, hidden_states: Callable[[Batch], Tensor]) -> Prediction:
-        hidden = hidden_states(batch)
-        head = self.model.get_output_embeddings()
-        transform = LogitTransform.of(self.model)
-        options: dict[str, Any] = {"temperature": temperature, "scale": transform.scale, "cap": transform.cap}
-        logp, entropy = logprobs.from_hidden(hidden.to(self.dtype), head.weight, head.bias, batch.targets, **options)
-        return logp, entropy, hidden
 
 
 class PaddedPass(Pass):
-    """The model's own forward pass, which serves every kind of model."""
+    """The model's own forward pass, which serves every kind of model, up to its output layer."""
 
     packed = False
 
-    def __init__(self, model: PreTrainedModel, tokenizer: padded.ImageReader) -> None:
-        super().__init__(model)
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, tokenizer: padded.ImageReader) -> None:
+        super().__init__(model, dtype)
         self.tokenizer = tokenizer
 
     def inputs(self, episodes: Sequence[Episode]) -> tuple[dict[str, Any], Tensor]:
         return pad(episodes, padded.decoder_start(self.model))
 
-    def _logits_and_hidden(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _with_images(self, batch: Batch) -> dict[str, Tensor]:
         images = padded.image_inputs(self.model, self.tokenizer, batch.episodes, batch.inputs["input_ids"])
-        inputs = batch.inputs | {name: x.to(ranks.device()) for name, x in images.items()}
-        return padded.logits_and_hidden(self.model, inputs, batch.predictors)
+        return batch.inputs | {name: x.to(ranks.device()) for name, x in images.items()}
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        return self._logits_and_hidden(batch)[1]
+        return padded.hidden_states(self.model, self._with_images(batch), batch.predictors)
+
+
+class WholeLogitsPass(PaddedPass):
+    """For an output layer that is not a plain one, or whose logits the model changes in a way of its own."""
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        return padded.logits_and_hidden(self.model, self._with_images(batch), batch.predictors)[1]
 
     def predict(self, batch: Batch, temperature: float, hidden_states: Callable[[Batch], Tensor]) -> Prediction:
-        logits, hidden = self._logits_and_hidden(batch)
+        logits, hidden = padded.logits_and_hidden(self.model, self._with_images(batch), batch.predictors)
         logp, entropy = logprobs.from_logits(logits / temperature, batch.targets)
         return logp, entropy, hidden

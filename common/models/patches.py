@@ -4,7 +4,8 @@ No change here renames a trainable weight, so checkpoints and exports do not dep
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +32,11 @@ from common.models.settings import Settings
 GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 # The norms that sampling fuses on CUDA: the name of each one's epsilon, and what it adds to its weight.
 NORMS = {LlamaRMSNorm: ("variance_epsilon", 0), Olmo2RMSNorm: ("variance_epsilon", 0), Gemma2RMSNorm: ("eps", 1)}
+
+
+def trunk(model: PreTrainedModel) -> Any:
+    """From ids to hidden states, without the output layer or any vision side."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
 
 
 def after_loading(model: PreTrainedModel) -> None:
@@ -67,7 +73,22 @@ def _once_per_image(tower: nn.Module, pixel_values: Tensor, patch_attention_mask
 def install(model: PreTrainedModel) -> None:
     """Hand attention to the `layout=` argument of the forward pass, so that sequences can share their prefixes."""
     AttentionInterface.register("plainrl", attention.through_layout)
-    model.set_attn_implementation("plainrl")
+    trunk(model).set_attn_implementation("plainrl")
+
+
+@contextmanager
+def narrowed_window(model: PreTrainedModel, width: int) -> Iterator[None]:
+    """For the start-up trial, whose few tokens would not reach the end of the real sliding window."""
+    config = trunk(model).config
+    own = config.sliding_window
+    holders = [x for x in (config, *trunk(model).modules()) if getattr(x, "sliding_window", None) == own]
+    try:
+        for holder in holders:
+            holder.sliding_window = width
+        yield
+    finally:
+        for holder in holders:
+            holder.sliding_window = own
 
 
 def speed_up(model: PreTrainedModel, layers: nn.Module, settings: Settings, frozen: bool) -> None:
@@ -80,7 +101,7 @@ def speed_up(model: PreTrainedModel, layers: nn.Module, settings: Settings, froz
         if not settings.compile:  # the compiler fuses these itself, and would compile each layer anew
             fuse(model)
     if frozen or settings.lora_rank:
-        shrink_frozen(layers, dtype)
+        shrink_matrices(model, layers, dtype)
     if frozen:
         halve_weights(layers)
 
@@ -148,7 +169,7 @@ def fuse_for_sampling(twin: PreTrainedModel, kernels: Kernels) -> None:
                 module.forward = partial(_fused_norm, kernels, module, getattr(module, epsilon), offset)
         if _is_gated_mlp(module):
             module.forward = partial(_fused_mlp, kernels, module)
-    base, rotary = twin.base_model, ("apply_rotary_pos_emb", "rotate_half")
+    base, rotary = trunk(twin), ("apply_rotary_pos_emb", "rotate_half")
     file = inspect.getmodule(type(base))
     base.warn_if_padding_and_no_attention_mask = lambda *_: None  # GPT-2's advice, for which it reads the device
     if all(_code(getattr(file, name, None)) == _code(getattr(modeling_llama, name)) for name in rotary):
@@ -185,6 +206,14 @@ def _with_fused_rotary(kernels: Kernels, base: nn.Module, *inputs: Any, **option
         file.apply_rotary_pos_emb = stock
 
 
+def shrink_matrices(model: PreTrainedModel, layers: nn.Module, dtype: torch.dtype) -> None:
+    """Embeddings and norms stay float32, so that a reference computes exactly as the policy that it was."""
+    shrink_frozen(layers, dtype)
+    head = model.get_output_embeddings()
+    if type(head) in (nn.Linear, linear.FastLinear) and head.weight is not model.get_input_embeddings().weight:
+        shrink_frozen(head, dtype)
+
+
 def shrink_frozen(layers: nn.Module, dtype: torch.dtype) -> None:
     """Store frozen matrices in the compute type, to which every pass would round them anyway."""
     for module in layers.modules():
@@ -198,7 +227,7 @@ def shrink_frozen(layers: nn.Module, dtype: torch.dtype) -> None:
 def halve_weights(frozen: nn.Module) -> None:
     """Store matrices in bfloat16 wherever that changes no value, as with a checkpoint that was published in it."""
     for layer in frozen.modules():
-        if type(layer) is linear.FastLinear and layer.weight.dtype == torch.float32:
+        if type(layer) is linear.FastLinear and layer.weight.dtype == torch.float32 and not layer.weight.is_meta:
             half = layer.weight.bfloat16()
             if torch.equal(half.float(), layer.weight):
                 del layer.weight

@@ -45,6 +45,7 @@ class RewardModel:
             "dtype": self.dtype,
             "trust_remote_code": self.source.trust_remote_code,
             "output_loading_info": True,
+            "use_kernels": False,
         }
         with loading(f"the reward model {self.source.name}"):
             model, report = AutoModelForSequenceClassification.from_pretrained(self.source.name, **options)

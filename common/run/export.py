@@ -54,7 +54,7 @@ def export(policy: Policy, folder: Path, config: dict[str, Any], figures: dict[s
                 model.save_pretrained(draft, state_dict=state)
                 own.to_json_file(draft / "generation_config.json", keys_to_pop=["compile_config"])
                 model.generation_config = own
-            (policy.tokenizer.processor or policy.tokenizer.inner).save_pretrained(draft)
+            policy.tokenizer.save(draft)
             (draft / "README.md").write_text(_model_card(policy, config, figures), encoding="utf-8")
             files.publish(folder)
     ranks.barrier()

@@ -21,6 +21,7 @@ from common import ranks
 from common.console import say
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
+from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.policy import Policy
 from common.run import checkpoints, files, values
 from common.run.export import export
@@ -93,7 +94,7 @@ class Run:
     @classmethod
     def from_flags(cls, script_file: str, args: RunFlags, *, steps: int) -> Self:
         """A run that is named after the script's `__file__`, and keeps a copy of it."""
-        return cls(
+        run = cls(
             Path(script_file).stem,
             asdict(args),
             output_dir=args.output_dir,
@@ -107,6 +108,9 @@ class Run:
             track=args.track,
             run_origin=Origin(Path(script_file).read_bytes(), fixed_flags(type(args))),
         )
+        if isinstance(args, PolicyFlags):
+            args.lora_targets = tuple(run.config["lora_targets"])
+        return run
 
     def _refuse_overwrite(self) -> None:
         used = any((self.folder / name).exists() for name in OWN_FILES)
@@ -119,6 +123,8 @@ class Run:
             self.started = datetime.fromisoformat(self.previous["started"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
+        if self.config.get("lora_rank") and self.config.get("lora_targets") == []:  # the run keeps those that it had
+            self.config["lora_targets"] = self.previous.get("lora_targets", list(ALL_LINEAR))
         # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
         renamed = self.origin.text and not kept_script and self.previous.keys() - {"fingerprints"} <= self.config.keys()

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -141,7 +141,7 @@ class Graph(TorchDispatchMode):
 
 def flex_attention(
     q: Tensor, k: Tensor, v: Tensor, score_mod: Callable[..., Tensor] | None, block_mask: BlockMask, **options: Any
-) -> Tensor:
+) -> Any:
     """Attention over the blocks that the mask's tables list. torch's own ignores them on a CPU, and has no gradient."""
     tokens = torch.arange(q.shape[2], device=q.device)
 
@@ -157,7 +157,9 @@ def flex_attention(
         keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1).float() for x in (k, v))
         scores = q.float() @ keys.mT * options["scale"]
         scores = score_mod(scores, 0, 0, tokens[:, None], tokens) if score_mod else scores
-        return (scores.masked_fill(~visible, -torch.inf).softmax(3) @ values).to(v.dtype)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        output = (scores.softmax(3) @ values).to(v.dtype)
+        return (output, AuxOutput(lse=scores.logsumexp(3))) if options.get("return_aux") else output
 
 
 DEVICES = Devices()

@@ -65,9 +65,9 @@ class Prefill(PackedLayout):
         for stored, x in zip(self.cache.layer(layer, *new), new, strict=True):
             stored[self.pages, :, self.offsets] = x[self.sources]
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *scoring: Any, **more: Any) -> Tensor:
         self.store(module.layer_idx, k, v)
-        return super().attend(module, q, k, v, scale, cap)
+        return super().attend(module, q, k, v, *scoring, **more)
 
 
 @dataclass
@@ -78,7 +78,10 @@ class Decode:
     table: Tensor
     kernels: Kernels
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+    def attend(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, **more: Any
+    ) -> Tensor:
         q, k, v = (x.squeeze(2).to(v.dtype) for x in (q, k, v))  # [R, heads, D]
         keys, values = self.cache.layer(module.layer_idx, k, v)
-        return self.kernels.call("paged.attend", paged.attend, q, k, v, keys, values, self.table, scale, cap)[:, None]
+        inputs = q, k, v, keys, values, self.table, scale, cap, more.get("window"), more.get("sinks")
+        return self.kernels.call("paged.attend", paged.attend, *inputs)[:, None]

@@ -13,12 +13,13 @@ from common.console import say
 from common.episodes import Episode
 from common.models import loader
 from common.models.loader import Source
-from common.models.passes import PackedPass, PaddedPass, Pass
+from common.models.passes import PackedPass, PaddedPass, Pass, WholeLogitsPass
 from common.models.settings import Settings
 from common.sampling.engine import Engine
 from common.sampling.padded_decoding import PaddedDecoder
-from common.sampling.probe import Probe, block_sparse_problem
+from common.sampling.probe import Probe
 from common.sampling.sampler import Decoder, Sampler
+from common.sampling.sparse_probe import block_sparse_problem
 
 # By default a pass has this much room beside the longest prompt, so that completions can share theirs.
 DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
@@ -33,39 +34,49 @@ class Path:
     reading_budget: int  # tokens in a pass without a gradient
     block_sparse: bool = False  # whether attention is FlexAttention's
     cached: bool = True  # whether sampling has a KV cache
+    cache_elements: int = 0  # in it for a token, where that is known
 
 
 def choose_path(model: PreTrainedModel, source: Source, tokenizer: Tokenizer, settings: Settings, frozen: bool) -> Path:
     """The fast path if the model passes a trial on it, and otherwise the padded one."""
     with loader.visiting_device(model, loader.blocks(model, loader.decoder_layers(model))):
-        probe = Probe(model, source, tokenizer, tolerance=0.1 if settings.load_in_4bit else 1e-3)
-        obstacle = probe.try_fast_path(settings.longest) if settings.fast_path else "--no-fast-path was given"
+        rounded = settings.load_in_4bit or source.quantised
+        probe = Probe(model, source, tokenizer, tolerance=0.1 if rounded else 1e-3)
+        obstacle = _ruled_out(source, settings) or probe.try_fast_path(settings.longest)
         cached = not obstacle or frozen or probe.cache_works()
+        plain_head = not obstacle or probe.head_is_plain()
     _warn_of_rescaled_positions(source, settings.longest)
     budget = settings.micro_batch_tokens or settings.longest_prompt + DEFAULT_ROOM[ranks.platform()]
     if obstacle:
         slow = "" if cached else " It samples without a cache, which is slow."
+        large = "" if plain_head else " A pass holds all its logits."
         idle = " --compile has no effect there." if settings.compile else ""
-        say(f"{source.name} takes the padded path, because {obstacle}.{slow}{idle}")
-        return _padded_path(model, tokenizer, budget, cached)
+        say(f"{source.name} takes the padded path, because {obstacle}.{slow}{large}{idle}")
+        kind = PaddedPass if plain_head else WholeLogitsPass
+        return _padded_path(kind(model, ranks.compute_dtype(settings.precision), tokenizer), tokenizer, budget, cached)
     if not frozen:
         say(f"{source.name} takes the fast path.")
-    return _fast_path(model, source, settings, budget, probe.cache_elements)
+    return _fast_path(probe, settings, budget)
 
 
-def _padded_path(model: PreTrainedModel, tokenizer: Tokenizer, budget: int, cached: bool) -> Path:
+def _ruled_out(source: Source, settings: Settings) -> str | None:
+    if not settings.fast_path:
+        return "--no-fast-path was given"
+    return "its prompts may have images" if source.kind == "image-text" and settings.images else None
+
+
+def _padded_path(forward: Pass, tokenizer: Tokenizer, budget: int, cached: bool) -> Path:
     def make_decoder(twin: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
-        return PaddedDecoder(twin, tokenizer, episodes, cached)
+        return PaddedDecoder(twin, tokenizer, episodes, cached, budget)
 
-    make_sampler = partial(Sampler, make_decoder=make_decoder, pack=True)
-    return Path(PaddedPass(model, tokenizer), make_sampler, budget, budget, cached=cached)
+    return Path(forward, partial(Sampler, make_decoder=make_decoder, pack=True), budget, budget, cached=cached)
 
 
-def _fast_path(model: PreTrainedModel, source: Source, settings: Settings, budget: int, cache_elements: int) -> Path:
-    dtype = ranks.compute_dtype(settings.precision)
+def _fast_path(probe: Probe, settings: Settings, budget: int) -> Path:
+    model, source, dtype = probe.model, probe.source, ranks.compute_dtype(settings.precision)
     block_sparse = False
     if ranks.platform() == "cuda":
-        problem = block_sparse_problem(source.text_config, ranks.device(), dtype)
+        problem = block_sparse_problem(source.text_config, ranks.device(), dtype, probe.attentions)
         block_sparse = problem is None
         if problem:
             say(f"{source.name} uses the plain attention kernel, because the block-sparse one failed: {problem}")
@@ -79,11 +90,12 @@ def _fast_path(model: PreTrainedModel, source: Source, settings: Settings, budge
         Engine,
         budget=budget,
         block_sparse=block_sparse,
-        cache_elements=cache_elements,
+        cache_elements=probe.cache_elements,
         longest=settings.longest,
         many_turns=settings.many_turns,
     )
-    return Path(PackedPass(model, dtype, block_sparse), make_sampler, budget, reading_budget, block_sparse)
+    forward = PackedPass(model, dtype, block_sparse)
+    return Path(forward, make_sampler, budget, reading_budget, block_sparse, cache_elements=probe.cache_elements)
 
 
 def _warn_of_rescaled_positions(source: Source, longest: int) -> None:

@@ -1,6 +1,5 @@
 """Decide at start-up which path a model can take, by comparing each with the model's own forward pass."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,16 +12,17 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import brief, require
-from common.kernels.attention import PackedLayout
 from common.models import patches
 from common.models.loader import LogitTransform, Source
-from common.models.packing import merge, pack, pad
-from common.models.padded import decoder_start, image_inputs, logits_and_hidden
+from common.models.packing import pack, pad
+from common.models.padded import decoder_start, hidden_states, image_inputs, logits_and_hidden
 from common.sampling.engine import Lockstep
 from common.sampling.padded_decoding import PaddedDecoder
 from common.sampling.runner import Runner
+from common.sampling.sparse_probe import Attention, NotingLayout
 
 NEW_TOKENS = 3
+TRIAL_WINDOW = 3
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
 
 
@@ -43,6 +43,7 @@ class Probe:
         # On a GPU, a model may bring kernels of its own, as recurrent layers do, that multiply in TF32.
         self.own_tolerance = max(tolerance, 0.02) if ranks.platform() == "cuda" else tolerance
         self.cache_elements = 0  # for a token on the fast path, once that has been tried
+        self.attentions: set[Attention] = set()  # likewise
         pool = [i for i in range(min(len(tokenizer.inner), 300)) if i not in tokenizer.placeholder_ids][-20:]
         t = (pool * 20)[:20]
         pairs = [(t[:6], t[6:9]), (t[:6], t[9:12]), (t[:2] + t[12:13], t[13:16])]
@@ -52,11 +53,13 @@ class Probe:
         causal = _close(first, self.expected[0, :1], 5 * self.own_tolerance)
         require(causal, f"{source.name} is not a causal language model: later tokens change its predictions.")
 
-    def _alone(self, episode: Episode) -> Tensor:
+    def _inputs(self, episode: Episode) -> tuple[dict[str, Tensor], Tensor]:
         inputs, predictors = pad([episode], decoder_start(self.model))
         inputs |= image_inputs(self.model, self.tokenizer, [episode], inputs["input_ids"])
-        inputs = {name: x.to(self.model.device) for name, x in inputs.items()}
-        return logits_and_hidden(self.model, inputs, predictors.to(self.model.device))[0]
+        return {name: x.to(self.model.device) for name, x in inputs.items()}, predictors.to(self.model.device)
+
+    def _alone(self, episode: Episode) -> Tensor:
+        return logits_and_hidden(self.model, *self._inputs(episode))[0]
 
     def _decode(self, make: Callable[[list[Episode]], Any]) -> Tensor:
         decoder = make([Episode(episode.prompt) for episode in self.episodes])
@@ -69,15 +72,11 @@ class Probe:
     def _packed(self) -> Tensor:
         model, device = self.model, self.model.device
         tree, predictors = pack(self.episodes)
-        ids, positions, layout = (
-            tree.ids[None].to(device),
-            tree.positions[None].to(device),
-            PackedLayout(tree.ends, device),
-        )
-        hidden = model.base_model(
-            input_ids=ids, position_ids=positions, use_cache=False, layout=layout
-        ).last_hidden_state
-        return LogitTransform.of(model)(model.get_output_embeddings()(hidden[0, predictors])).view_as(self.expected)
+        ids, positions = tree.ids[None].to(device), tree.positions[None].to(device)
+        layout = NotingLayout(tree.ends, device, self.attentions)
+        output = patches.trunk(model)(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
+        hidden = output.last_hidden_state[0, predictors]
+        return LogitTransform.of(model)(model.get_output_embeddings()(hidden)).view_as(self.expected)
 
     @torch.no_grad()
     def _mismatch(self, tolerance: float, *attempts: Callable[[], Tensor]) -> str | None:
@@ -89,63 +88,67 @@ class Probe:
 
     def _obstacle(self, longest: int) -> str | None:
         """What a few tokens cannot show."""
-        config = self.source.text_config
-        if self.source.kind != "causal":
-            return f"it is an {self.source.kind} model"
-        if type(self.model.get_output_embeddings()) is not nn.Linear:
+        if self.source.kind == "encoder-decoder":
+            return "it is an encoder-decoder model"
+        if not self._has_plain_head():
             return "its output layer is not a plain linear one"
-        kinds = set(getattr(config, "layer_types", None) or ())
-        if others := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        if others := self._layer_kinds() - {"full_attention", "sliding_attention", "chunked_attention"}:
             return f"it has layers of the kind {', '.join(sorted(others))}"
-        for name in () if kinds == {"full_attention"} else WINDOW_SETTINGS:
-            if isinstance(window := getattr(config, name, None), int) and 0 < window < longest:
+        for name in () if self._layer_kinds() == {"full_attention"} else WINDOW_SETTINGS:
+            if name != "sliding_window" and (window := self._short_window(name, longest)):
                 return f"its {name} of {window} is shorter than the longest sequence"
-        if not self.model.is_backend_compatible():
+        if not patches.trunk(self.model).is_backend_compatible():
             return "its attention cannot be replaced"
         return None
+
+    def _has_plain_head(self) -> bool:
+        return type(self.model.get_output_embeddings()) is nn.Linear
+
+    def _layer_kinds(self) -> set[str]:
+        return set(getattr(self.source.text_config, "layer_types", None) or ())
+
+    def _short_window(self, name: str, longest: int) -> int | None:
+        window = getattr(self.source.text_config, name, None)
+        return window if isinstance(window, int) and 0 < window < longest else None
 
     def try_fast_path(self, longest: int) -> str | None:
         """Put the model on the fast path, or leave it as it is and say why not."""
         if reason := self._obstacle(longest):
             return reason
-        original = self.model.config._attn_implementation
+        window = self._short_window("sliding_window", longest)
+        if not window:
+            return self._try_packed()
+        # A few tokens never reach the end of a real window. So try a tiny one, and see that it has an effect.
+        with patches.narrowed_window(self.model, TRIAL_WINDOW):
+            narrow = Probe(self.model, self.source, self.tokenizer, self.tolerance)
+            ignored = window > TRIAL_WINDOW and _close(narrow.expected, self.expected, self.tolerance)
+            if ignored and self._layer_kinds() != {"full_attention"}:
+                return f"its sliding_window of {window} cannot be checked"
+            reason = narrow._try_packed()
+        self.cache_elements, self.attentions = narrow.cache_elements, narrow.attentions
+        return reason
+
+    def _try_packed(self) -> str | None:
+        original = patches.trunk(self.model).config._attn_implementation
         patches.install(self.model)
         runner = Runner(self.model, budget=64)
         decoder = partial(Lockstep, runner, new_tokens=NEW_TOKENS)
         reason = self._mismatch(self.tolerance, self._packed, lambda: self._decode(decoder))
         self.cache_elements = runner.cache.elements_per_token
         if reason:
-            self.model.set_attn_implementation(original)
+            patches.trunk(self.model).set_attn_implementation(original)
         return reason
 
+    def head_is_plain(self) -> bool:
+        """Whether the logits follow from the output layer's input, weights and `LogitTransform` alone."""
+
+        def through_head() -> Tensor:
+            hidden = [hidden_states(self.model, *self._inputs(episode)) for episode in self.episodes]
+            return LogitTransform.of(self.model)(self.model.get_output_embeddings()(torch.stack(hidden)))
+
+        return self._has_plain_head() and not self._mismatch(self.tolerance, through_head)
+
     def cache_works(self) -> bool:
-        """Whether the model's own cache gives the right logits behind left padding."""
-        decoder = partial(PaddedDecoder, self.model, self.tokenizer, cached=True)
+        """Whether the model's own cache gives the right logits behind left padding, with its rows joined and copied."""
+        decoder = partial(PaddedDecoder, self.model, self.tokenizer, cached=True, budget=1)
         return not self._mismatch(self.own_tolerance, lambda: self._decode(decoder))
-
-
-def block_sparse_problem(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Compare the block-sparse kernel with the plain one at the model's head shape. None if they agree."""
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    cap = getattr(config, "attn_logit_softcapping", None)
-    generator = torch.Generator().manual_seed(0)
-    # Two lengths, since rows change length; with gradients where the kernel has them.
-    for tail in (90, 200):
-        ends = merge([[0] * 70 + [reply] * tail for reply in (1, 2)]).ends
-        shapes = [(1, len(ends), count, size) for count in (heads, key_heads, key_heads)]
-        qkv = [torch.randn(shape, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes]
-        qkv = [x.requires_grad_(ranks.platform(device) == "cuda") for x in qkv]
-        results = []
-        try:
-            for sparse in (True, False):
-                with warnings.catch_warnings(action="ignore"):
-                    output = PackedLayout(ends, device, sparse).attend(nn.Module(), *qkv, size**-0.5, cap)
-                gradients = torch.autograd.grad(output.square().sum(), qkv) if output.requires_grad else ()
-                results.append([x.float() for x in (output, *gradients)])
-        except Exception as error:
-            return brief(error, 100)
-        if any(not (a - b).norm() <= 0.03 * b.norm() for a, b in zip(*results, strict=True)):
-            return "it differs from the plain kernel"
-    return None

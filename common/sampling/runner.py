@@ -15,6 +15,7 @@ from common.kernels.paged import Token, pages_for
 from common.kernels.trial import Kernels
 from common.models.loader import LogitTransform
 from common.models.packing import merge
+from common.models.patches import trunk
 from common.models.planning import plan
 from common.sampling.cache import Decode, KVCache, Prefill
 from common.sampling.graphs import Graphs, padded_rows, upload
@@ -33,7 +34,7 @@ def forward(model: PreTrainedModel, cache: KVCache, kernels: Kernels, count: int
     """Hidden states [count, hidden] of the table's tokens. This is what a graph holds."""
     ids, positions, *_ = paged.columns(table, count)
     layout = Decode(cache, table, kernels)
-    output = model.base_model(input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False, layout=layout)
+    output = trunk(model)(input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False, layout=layout)
     return output.last_hidden_state[:, 0]
 
 
@@ -87,7 +88,7 @@ class Runner:
             tree = merge([list(prefix.ids) for prefix in members])
             layout = Prefill(self.cache, members, tree.paths, tree.ends, device, self.block_sparse)
             ids, positions = tree.ids[None].to(device), tree.positions[None].to(device)
-            output = self.model.base_model(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
+            output = trunk(self.model)(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
             ends = [int(path[-1]) for path in tree.paths]
             self.prefix_states.update(zip(members, output.last_hidden_state[0, ends], strict=True))
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import FAST
 
-from benchmark import tiny
+from benchmark import tiny, tiny_configs
 from benchmark.runs import metrics, rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
@@ -118,7 +118,7 @@ def fused_modules(model):
 def test_fused_norms_and_gates_equal_the_models_own(threads, variant):
     torch.manual_seed(0)
     options = {"mlp_bias": variant == "bias", "rms_norm_eps": 0.01 if variant == "large epsilon" else 1e-6}
-    config = transformers.LlamaConfig(**tiny.ATTENTION | {"intermediate_size": 77}, **options)
+    config = transformers.LlamaConfig(**tiny_configs.ATTENTION | {"intermediate_size": 77}, **options)
     own = transformers.LlamaModel(config).eval()
     for name, weight in own.named_parameters():
         weight.data.normal_(std=50 if variant == "huge gates" and "gate_proj" in name else 0.2)
@@ -148,7 +148,7 @@ def test_fused_norms_and_gates_equal_the_models_own(threads, variant):
     ],
 )
 def test_only_modules_that_compute_the_same_are_fused(kind, options, expected):
-    config = transformers.AutoConfig.for_model(kind, **tiny.ATTENTION, **options)
+    config = transformers.AutoConfig.for_model(kind, **tiny_configs.ATTENTION, **options)
     assert fused_modules(transformers.AutoModel.from_config(config)) == expected
 
 
@@ -176,7 +176,7 @@ def test_packed_weights_take_only_what_they_can_read_and_are_never_stale():
 @pytest.mark.parametrize("head_size", [8, 24, 64, 256, 12, 264])
 def test_decoding_equals_the_models_own_pass_as_rows_finish(monkeypatch, head_size):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.ATTENTION, head_dim=head_size)).eval()
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny_configs.ATTENTION, head_dim=head_size)).eval()
     sequences = [[5, 6, 7], [8] * 19, [5, 6, 7], [9]]
     tokens = torch.randint(2, 20, (4, 12))
     with torch.no_grad():

@@ -14,7 +14,8 @@ from common.models.loader import Source
 from common.models.packing import merge, pack, pad
 from common.models.planning import plan
 from common.policy import Policy, Settings
-from common.sampling.probe import block_sparse_problem
+from common.run import rehearsal
+from common.sampling.sparse_probe import Attention, block_sparse_problem
 
 
 def random_episodes(rng):
@@ -27,32 +28,50 @@ def random_episodes(rng):
     return episodes
 
 
-@pytest.mark.parametrize("cap", [None, 1.5])
+@pytest.mark.parametrize(
+    ("cap", "window", "sinks"), [(None, None, None), (1.5, None, None), (None, 7, None), (None, 33, torch.arange(4.0))]
+)
 @pytest.mark.parametrize("seed", range(5))
-def test_packed_attention_is_causal_attention_on_each_sequence(seed, cap):
+def test_packed_attention_is_causal_attention_on_each_sequence(seed, cap, window, sinks):
     sequences = [episode.sequence for episode in random_episodes(random.Random(seed))]
     tree = merge(sequences)
     assert len(tree.ids) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s) + 1)})
     torch.manual_seed(seed)
     q, k, v = (torch.randn(1, heads, len(tree.ids), 8) for heads in (4, 2, 2))
-    output = PackedLayout(tree.ends, q.device).attend(None, q, k, v, 0.4, cap)[0]
+    output = PackedLayout(tree.ends, q.device).attend(None, q, k, v, 0.4, cap, window, sinks)[0]
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.ids[path].tolist() == sequence
         assert tree.positions[path].tolist() == list(range(len(sequence)))
         keys, values = (x[0, :, path].repeat_interleave(2, dim=0) for x in (k, v))
         scores = q[0, :, path] @ keys.mT * 0.4
         scores = (cap * (scores / cap).tanh() if cap else scores) + torch.full(scores.shape[1:], -torch.inf).triu(1)
-        torch.testing.assert_close(output[path], (scores.softmax(2) @ values).transpose(0, 1))
+        if window:
+            scores += torch.full(scores.shape[1:], -torch.inf).tril(-window)
+        weights = scores.exp() / (
+            scores.exp().sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        )
+        torch.testing.assert_close(output[path], (weights @ values).transpose(0, 1))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_block_table_equals_the_one_that_torch_derives_from_the_mask(seed):
     rng = random.Random(seed)
     ends = merge([[0] * 300 + [i // 2] * rng.randint(1, 400) + [i] * rng.randint(1, 200) for i in range(5)]).ends
-    ours = PackedLayout(ends, ends.device)._block_mask
+    ours = PackedLayout(ends, ends.device)._block_mask(None)
     theirs = create_block_mask(ours.mask_mod, None, None, len(ends), len(ends), "cpu")
     torch.testing.assert_close(ours.to_dense(), theirs.to_dense())
     torch.testing.assert_close(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+
+
+@pytest.mark.parametrize("window", [1, 128, 129, 400])
+def test_a_windows_block_table_misses_nothing_and_skips_far_blocks(window):
+    ends = merge([[0] * 700 + [i] * (100 * i + 7) for i in range(4)]).ends
+    layout, torch_seed = PackedLayout(ends, ends.device), torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, len(ends), 8, generator=torch_seed)
+    mask = layout._block_mask(window)
+    listed = rehearsal.flex_attention(q, k, v, None, mask, scale=0.4).transpose(1, 2)
+    torch.testing.assert_close(listed, layout.attend(None, q, k, v, 0.4, None, window))
+    assert mask.to_dense().sum() < layout._block_mask(None).to_dense().sum()
 
 
 def test_the_block_sparse_kernel_passes_its_check_and_a_wrong_mask_fails_it(monkeypatch):
@@ -62,7 +81,8 @@ def test_the_block_sparse_kernel_passes_its_check_and_a_wrong_mask_fails_it(monk
         torch.float32,
     )
     assert block_sparse_problem(*setting) is None
-    monkeypatch.setattr(PackedLayout, "_block_mask", None)
+    assert block_sparse_problem(*setting, [Attention(((2, 16),) * 3, None, window=True, sinks=True)]) is None
+    monkeypatch.setattr(PackedLayout, "_block_mask", lambda *_: None)
     assert block_sparse_problem(*setting) == "it differs from the plain kernel"
 
 

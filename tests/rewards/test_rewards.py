@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from benchmark import tiny
+from benchmark import tiny, tiny_configs
 from common.chat.tokenizer import Tokenizer
 from common.data import answers
 from common.episodes import Episode, Prompt
@@ -200,7 +200,7 @@ def test_an_async_error_keeps_its_cause(score):
 @pytest.mark.parametrize("labels", [1, 2])
 def test_a_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad, labels):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**tiny.ATTENTION | {"pad_token_id": pad}, num_labels=labels)
+    config = transformers.LlamaConfig(**tiny_configs.ATTENTION | {"pad_token_id": pad}, num_labels=labels)
     classifier = transformers.LlamaForSequenceClassification(config).eval()
     classifier.save_pretrained(tmp_path)
     tokenizer = tiny.make_tokenizer("{% for m in messages %}{{ m.role[0] }}={{ m.content }}</s>{% endfor %}")

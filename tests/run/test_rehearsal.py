@@ -54,7 +54,7 @@ def test_a_graph_that_would_replay_wrongly_is_not_used(gpu, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "window", "mamba", "t5", "idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "gpt_oss", "mamba", "t5", "idefics3", "qwen2_vl"])
 def test_other_kinds_of_model_mix_no_devices(gpu, small, capsys, name):
     flags = small("grpo", name, prompts_per_step=4, group_size=2, max_new_tokens=2)
     train("grpo", **flags)

@@ -12,7 +12,7 @@ from benchmark.runs import metrics, rollouts, train, weights
 from common.episodes import Episode
 from common.models import loader
 
-PADDED = ["window", "bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
+PADDED = ["bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
 
 
 def check(script, flags):
@@ -24,7 +24,7 @@ def check(script, flags):
 # RLOO asks the same of a model as GRPO. PPO also asks for hidden states, and GPO has stored tokens in place of samples.
 ARCHITECTURES = [("grpo", name) for name in FAST + PADDED]
 ARCHITECTURES += [("ppo", name) for name in ("llama", "gpt2", *PADDED)]  # the fast path has the hidden states anyway
-ARCHITECTURES += [("rloo", "llama"), ("rloo", "window"), *(("gpo", name) for name in ("llama", *PADDED[-4:]))]
+ARCHITECTURES += [("rloo", "llama"), ("rloo", "bloom"), *(("gpo", name) for name in ("llama", *PADDED[-4:]))]
 
 
 @pytest.mark.parametrize(("script", "name"), ARCHITECTURES)
@@ -49,7 +49,7 @@ def test_options(small, script, options):
     check(script, small(script, **options))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "window", "t5", "idefics3"])
+@pytest.mark.parametrize("name", ["gpt2", "bloom", "t5", "idefics3"])
 def test_lora_on_other_kinds_of_model(small, name):
     flags = small("grpo", name, lora_rank=2, activation_checkpointing=True)
     check("grpo", flags)
@@ -115,13 +115,13 @@ def test_gpo_log_probability(small):
 
 
 def test_sampling_without_a_cache(small, monkeypatch):
-    cached = train("grpo", **small("grpo", "window"))
+    cached = train("grpo", **small("grpo", "bloom"))
     monkeypatch.setattr("common.sampling.probe.Probe.cache_works", lambda self: False)
-    assert rollouts(train("grpo", **small("grpo", "window"))) == rollouts(cached)
+    assert rollouts(train("grpo", **small("grpo", "bloom", micro_batch_tokens=99))) == rollouts(cached)
 
 
-@pytest.mark.parametrize("name", ["window", "qwen2_vl"])
-def test_an_environment_on_the_padded_path(small, name):
+@pytest.mark.parametrize("name", ["window", "lfm2", "qwen2_vl"])
+def test_an_environment_with_other_kinds_of_model(small, name):
     check("grpo", small("grpo", name, turns=True))
 
 
@@ -134,7 +134,7 @@ def test_ppo_top_layers_of_a_decoder(small):
     check("ppo", small("ppo", "t5", train_layers=1))
 
 
-@pytest.mark.parametrize("name", ["llama", "window", "t5", "idefics3"])
+@pytest.mark.parametrize("name", ["llama", "bloom", "t5", "idefics3"])
 def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
     flags = small("grpo", name, lora_rank=2, load_in_4bit=True)
     train("grpo", **flags)

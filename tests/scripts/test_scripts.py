@@ -19,7 +19,7 @@ import gpo
 import grpo
 import ppo
 import rloo
-from benchmark import naive, tiny
+from benchmark import naive, tiny, tiny_configs
 from benchmark.runs import gradient, metrics, read_jsonl, rollouts, tensors, train, weights, write_jsonl
 from common.errors import UserError
 from common.run import cli
@@ -374,7 +374,9 @@ def test_a_teacher_with_another_tokenizer_is_refused(small, tmp_path):
 
 def test_a_model_that_is_not_causal_is_refused(small, monkeypatch, tmp_path):
     monkeypatch.setitem(
-        tiny.CONFIGS, "bert", lambda: transformers.BertConfig(**tiny.SHAPE, num_attention_heads=4, intermediate_size=8)
+        tiny.CONFIGS,
+        "bert",
+        lambda: transformers.BertConfig(**tiny_configs.SHAPE, num_attention_heads=4, intermediate_size=8),
     )
     with pytest.raises(UserError, match="not a causal"):
         train("grpo", **small("grpo", model=tiny.build("bert", tmp_path)))

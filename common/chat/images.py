@@ -1,0 +1,62 @@
+"""An image-text model's processor. It is loaded only once an image is met, since some need torchvision."""
+
+import io
+import json
+import shutil
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from transformers import PROCESSOR_MAPPING, AutoProcessor, ProcessorMixin
+from transformers.utils import cached_file
+
+from common.errors import UserError, brief, import_extra
+from common.models.loader import Source, load_beside, loading
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def processor_template(source: Source) -> str | None:
+    """A processor may have a chat template that its tokenizer lacks."""
+    with loading(f"the chat template of {source.name}"):
+        found = (ProcessorMixin.get_processor_dict(name)[0].get("chat_template") for name in (source.name, source.base))
+        template = next(filter(None, found), None)
+    return template["default"] if isinstance(template, dict) else template
+
+
+def _processor_class(source: Source) -> Any:
+    """The model's processor, less its part for videos if torchvision, which that part needs, is missing."""
+    if find_spec("torchvision") or type(source.config) not in PROCESSOR_MAPPING:
+        return AutoProcessor
+    whole = PROCESSOR_MAPPING[type(source.config)]
+    parts = [name for name in whole.get_attributes() if name != "video_processor"]
+    return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
+
+
+def load_processor(source: Source, options: str) -> Any:
+    import_extra("PIL", "pillow", "A prompt with an image")
+    with loading("--processor-options as a JSON object"):
+        parsed = dict(json.loads(options or "{}"))
+    try:
+        return load_beside(source, _processor_class(source), **parsed)
+    except (UserError, ImportError):
+        import_extra("torchvision", "torchvision", f"The processor of {source.name}")
+        raise
+
+
+def copy_processor_files(source: Source, folder: Path) -> None:
+    for name in PROCESSOR_FILES:
+        for place in (source.base, source.name):
+            if found := cached_file(place, name, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(found, folder / name)
+
+
+def open_images(images: Sequence[str | bytes]) -> list[Any]:
+    from PIL import Image, ImageOps
+
+    try:
+        opened = [Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) for image in images]
+        return [ImageOps.exif_transpose(image).convert("RGB") for image in opened]
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read an image: {brief(error)}") from None
