@@ -26,6 +26,7 @@ from common import Meter, Tokenizer, launch, ranks
 from common.episodes import Episode, Prompt
 from common.models import loader, lora, patches
 from common.models.loader import Source
+from common.models.planning import plan
 from common.policy import Policy, Settings
 from common.run.memory import GIB, USABLE, needs
 
@@ -136,11 +137,18 @@ def bookkeeping(folder: Path) -> Row:
     def receive(lists: list[Any], _: Any) -> None:
         lists[:] = map(pickle.loads, messages)
 
-    seconds, meter = {}, Meter()
+    def timed_plan(*arguments: Any) -> list[list[int]]:
+        start = time.process_time()
+        parts = plan(*arguments)
+        seconds["Planning, twice"] += time.process_time() - start
+        return parts
+
+    seconds, meter = {"Receiving the episodes": 0.0, "Planning, twice": 0.0}, Meter()
     with (
         patch.object(ranks, "world_size", lambda: world),
         patch("torch.distributed.all_gather_object", receive),
         patch("torch.distributed.all_reduce"),
+        patch("common.models.passes.plan", timed_plan),
         patch.object(policy, "forward", no_pass),
     ):
         start = time.process_time()
@@ -149,7 +157,7 @@ def bookkeeping(folder: Path) -> Row:
         meter.describe(episodes)
         experience = grpo.prepare(policy, policy, None, episodes, args, meter)
         grpo.update(policy, policy, torch.optim.SGD([weight]), experience, args, meter, 1)
-        seconds["The whole step"] = time.process_time() - start
+        seconds["All that the rank does"] = time.process_time() - start
     return {name: round(x, 2) for name, x in seconds.items()}
 
 
@@ -166,7 +174,7 @@ def main(args: Args) -> None:
     header = ["A rank's shard, MiB", "One layer", "The embeddings", "Peak while loading", "if loaded whole"]
     sizes = [loads["sharded"][name] for name in ("shard", "layer", "rest", "peak")]
     publish(args.results, "loading", header, [[*sizes, loads["whole"]["peak"]]])
-    publish(args.results, "bookkeeping", [f"{name}, CPU seconds" for name in seconds], [list(seconds.values())])
+    publish(args.results, "bookkeeping", list(seconds), [list(seconds.values())])
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.lazy import LazyLists
+
 Message = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ class Prompt:
 
 
 @dataclass(slots=True)
-class Episode:
+class Episode(LazyLists):
     """A prompt and what followed it, with no padding."""
 
     prompt: Prompt
@@ -37,10 +39,12 @@ class Episode:
     scores: dict[str, float] = field(default_factory=dict)  # each reward function's own figure
     notes: dict[str, Any] = field(default_factory=dict)  # what reward functions gave to `log_extra`
 
+    PACKED = {"ids": "i", "sampler_logps": "d", "token_rewards": "d"}  # on their way to other ranks
+
     @property
     def length(self) -> int:
         """How many tokens the policy chose."""
-        return sum(self.chosen)
+        return self.chosen.count(True)
 
     @property
     def sequence(self) -> list[int]:

@@ -1,9 +1,11 @@
 """The processes of a run. Without a process group, every function here acts as on a single rank."""
 
+import gc
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -112,12 +114,25 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Thousands of new objects set off collections that walk the whole process, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def gather(items: list[T]) -> list[T]:
     """Every rank's items in rank order, on every rank."""
     if world_size() == 1:
         return items
     lists: list[Any] = [None] * world_size()
-    dist.all_gather_object(lists, items)
+    with _no_garbage_collection():
+        dist.all_gather_object(lists, items)
     return [item for theirs in lists for item in theirs]
 
 

@@ -48,6 +48,7 @@ MOVED_NAMES = {
     ("kernels.cpu.linear", "models.patches"): "halve_weights reroute",
     ("kernels.cpu.pointwise", "models.patches"): "fuse",
     ("models.padded", "sampling.padded_decoding"): "CACHE_NAMES PaddedDecoder",
+    ("models.planning", "_released"): "Growth",
     ("policy", "sampling.paths"): "DEFAULT_ROOM READING_ROOM",
     ("run", "_released"): "FIXED_FLAGS",
     ("run.cli", "_released"): "AT_MOST_ONE POSITIVE check_flags with_flags",
@@ -60,6 +61,7 @@ MOVED_NAMES = {
 }
 
 is_doubtful = matches_only_as_text
+Growth = Callable[[int, int], int]
 
 # A released script's flags carry no ranges, so those of its loop are checked by name.
 NON_NEGATIVE = {"steps", "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "top_k", "seed"}

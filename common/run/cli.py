@@ -1,6 +1,7 @@
 """From the command line to `main`, and from a failure to one message."""
 
 import contextlib
+import gc
 import inspect
 import os
 import sys
@@ -77,6 +78,7 @@ def _rehearsal() -> contextlib.AbstractContextManager[Any]:
 def launch(main: Callable[[T], None], flags: type[T]) -> None:
     """Join the ranks, parse the command line into the dataclass `flags`, and run `main` on it."""
     transformers.utils.logging.disable_progress_bar()
+    gc.freeze()  # or each full collection spends half a second on what the imports made
     if ranks.platform() == "cpu":
         heap.retain()
     try:

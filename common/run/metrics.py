@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,8 +96,9 @@ class Meter:
             return
         self.episodes = episodes
         self.set({"completion_tokens": int(lengths.sum())})
-        if logps := [logp for episode in episodes for logp in episode.sampler_logps]:
-            self.set({"entropy": -sum(logps) / len(logps)})  # the sampler's estimate, which stands if none is trained
+        logps = np.concatenate([episode.peek("sampler_logps") for episode in episodes])
+        if len(logps):
+            self.set({"entropy": -logps.mean()})  # the sampler's estimate, which stands if none is trained
 
     def result(self) -> dict[str, float]:
         """All figures, over all ranks. All ranks must call it."""

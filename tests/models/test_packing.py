@@ -1,5 +1,7 @@
 """Seeded random checks of the prefix tree, its attention and the micro-batch plan."""
 
+import copy
+import pickle
 import random
 
 import pytest
@@ -122,3 +124,15 @@ def test_only_default_float32_packed_passes_grow_without_a_gradient(model, optio
     assert len(policy.micro_batches(episodes)) == 3
     with torch.no_grad():
         assert len(policy.micro_batches(episodes)) == passes
+
+
+def test_episodes_from_other_ranks_are_planned_without_unpacking_and_are_the_same_to_any_reader():
+    episodes = random_episodes(random.Random(0))
+    for episode in episodes:
+        episode.sampler_logps = [-1 / 3] * episode.length
+    episodes[0].token_rewards = [None]
+    received = pickle.loads(pickle.dumps(episodes))
+    assert plan(received, 99, 2, packed=True) == plan(episodes, 99, 2, packed=True)
+    assert not any(isinstance(episode.peek("ids"), list) for episode in received)
+    received[1].ids = episodes[1].ids = [5]
+    assert received[1].peek("ids") == [5] and copy.deepcopy(received) == received == episodes
