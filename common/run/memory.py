@@ -22,7 +22,7 @@ class Needs:
     weights: float
     gradients: float
     optimizer: float
-    frozen: float  # a reference, or a teacher
+    frozen: float  # other models, such as a reference
     sampling: float  # a whole copy of the weights, in the compute type
     peak: float
 
@@ -70,7 +70,7 @@ def _advice(policy: Policy, need: Needs, shards: int | None, offload: bool, room
         "--parallel fsdp --cpu-offload": ranks.device().type == "cuda" and not offload and not settings.load_in_4bit,
         "--lora-rank 16": not settings.lora_rank,
         "--load-in-4bit, under LoRA and DDP": not settings.load_in_4bit,
-        "no reference or teacher": need.frozen,
+        "no second model, such as a reference": need.frozen,
     }
     return [flags for flags, applies in helps.items() if applies] or ["a smaller model"]
 
@@ -90,7 +90,7 @@ def show_memory(
     frozen = [other for other in others if isinstance(other, Policy)]
     need = needs(policy, frozen, policy.dtype, samples=samples, world=world, shards=shards, offload=offload)
     parts = {"weights": need.weights, "gradients": need.gradients, "optimizer": need.optimizer}
-    parts |= {"reference or teacher": need.frozen, "sampling": need.sampling}
+    parts |= {"reference and other frozen models": need.frozen, "sampling": need.sampling}
     listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
     cache = 1000 * policy.cache_bytes / 2**20 * samples
     rest = "activations" + (f" and a KV cache of {cache:.0f} MiB for every 1,000 tokens" if cache else "")

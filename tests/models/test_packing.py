@@ -129,7 +129,7 @@ def test_only_default_float32_packed_passes_grow_without_a_gradient(model, optio
 def test_episodes_from_other_ranks_are_planned_without_unpacking_and_are_the_same_to_any_reader():
     episodes = random_episodes(random.Random(0))
     for episode in episodes:
-        episode.sampler_logps = [-1 / 3] * episode.length
+        episode.sampler_logps, episode.reward = [-1 / 3] * episode.length, 1.0
     episodes[0].token_rewards = [None]
     received = pickle.loads(pickle.dumps(episodes))
     assert plan(received, 99, 2, packed=True) == plan(episodes, 99, 2, packed=True)
