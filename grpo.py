@@ -95,7 +95,7 @@ class Args(OnlineFlags):
         check_sharding(self.parallel, self.shard_size, self.cpu_offload, self.load_in_4bit)
         require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
         require(self.minibatches <= self.prompts_per_step * self.group_size, "--minibatches exceeds the completions.")
-        teacher_only = self.reward == ("none",)
+        teacher_only = not self.has_reward
         require(self.teacher or not teacher_only, "--reward none needs a --teacher to learn from.")
         require(self.group_size > 1 or teacher_only, "--group-size must be at least 2: the group is the baseline.")
         require(not (teacher_only and self.dynamic_sampling_rounds), "--dynamic-sampling-rounds needs a reward.")
@@ -123,10 +123,10 @@ def rollout(
 ) -> list[Episode]:
     """Sample and score a group for each prompt. The ranks share the work, and each gets all B episodes."""
     # `attempt` gives a second rollout in the same step its own random numbers.
-    mine = new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt))
+    mine = task.begin(new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt)))
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
-        while going:  # once, unless an environment asks for more turns
+        while going:  # once, unless tools or an environment ask for more turns
             sample(policy, going, args)
             going = task.respond(going)
     with meter.time("reward"):
@@ -271,7 +271,7 @@ def tis_weights(old_logp: Tensor, sampler_logp: Tensor, args: Args) -> Tensor:
 def equal_token_weights(lengths: Tensor, args: Args) -> Tensor:
     """DAPO divides by the number of tokens, and Dr. GRPO by a constant."""
     assert args.max_new_tokens
-    most_tokens = len(lengths) * args.max_new_tokens * (args.max_turns if args.env else 1)
+    most_tokens = len(lengths) * args.max_new_tokens * args.most_turns
     return torch.ones_like(lengths) / (most_tokens if args.loss_type == "dr_grpo" else lengths.sum())
 
 

@@ -97,7 +97,7 @@ class Args(OnlineFlags):
         check_sharding(self.parallel, self.shard_size, self.cpu_offload, self.load_in_4bit)
         require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
         require(self.minibatches <= self.prompts_per_step * self.group_size, "--minibatches exceeds the completions.")
-        require(self.reward != ("none",), "--reward none leaves nothing to learn from.")
+        require(self.has_reward, "--reward none leaves nothing to learn from.")
         require(self.kl_coef or not self.kl_target, "--kl-target needs a --kl-coef above 0 to start from.")
         require(not (self.train_layers and self.lora_rank), "--train-layers does not work with --lora-rank.")
 
@@ -124,10 +124,10 @@ def rollout(
 ) -> list[Episode]:
     """Sample and score a group for each prompt. The ranks share the work, and each gets all B episodes."""
     # `attempt` gives a second rollout in the same step its own random numbers.
-    mine = new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt))
+    mine = task.begin(new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt)))
     with meter.time("sample"), policy.sampler.current_weights():
         going = mine
-        while going:  # once, unless an environment asks for more turns
+        while going:  # once, unless tools or an environment ask for more turns
             sample(policy, going, args)
             going = task.respond(going)
     with meter.time("reward"):

@@ -20,6 +20,8 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)  # the whole row
     gold: str = ""  # the final answer, if the row has one
     images: Sequence[str | bytes] = ()  # paths, or the contents of image files
+    system: str | None = None  # takes the place of any system message in `content`
+    options: dict[str, Any] = field(default_factory=dict)  # the chat template's variables, `tools` among them
 
 
 @dataclass(slots=True)

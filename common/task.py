@@ -1,17 +1,20 @@
 """What an online script trains on: prompts, their rewards, and perhaps an environment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Self
 
 from common import ranks
 from common.chat.environment import Environment
 from common.chat.tokenizer import Tokenizer
+from common.chat.tools import environment_class
+from common.chat.turns import enable_calls
 from common.data import builtin_tasks
+from common.data.format1 import Fingerprint
 from common.data.prompts import DataFlags, Order, PromptFormat, fingerprint, held_out_sources, load_prompts
 from common.episodes import Episode, Prompt
-from common.errors import require
+from common.errors import located, require
 from common.flags import Positive
 from common.models.settings import PolicyFlags
 from common.rewards.scoring import Rewards
@@ -22,12 +25,25 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
     answer_column: str | None = None  # dotted path of the gold answer
     reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
     reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
-    env: str | None = None  # file.py:function that answers the policy's turns
-    max_turns: Positive[int] = 4  # the most turns of the policy, with an environment
+    tools: tuple[str, ...] = ()  # file.py:function for each tool that the policy may call
+    env: str | None = None  # file.py:Class whose methods are tools, or file.py:function that answers each turn
+    max_turns: Positive[int] = 4  # the most turns of the policy, with tools or an environment
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
 
     def __post_init__(self) -> None:
-        self.reward = self.reward or builtin_tasks.default_reward(self.dataset)
+        self.reward = self.reward or (("none",) if self._env_rewards else builtin_tasks.default_reward(self.dataset))
+
+    @property
+    def _env_rewards(self) -> bool:
+        return hasattr(environment_class(self.env), "get_reward")
+
+    @property
+    def has_reward(self) -> bool:
+        return self.reward != ("none",) or self._env_rewards
+
+    @property
+    def most_turns(self) -> int:
+        return self.max_turns if self.env or self.tools else 1
 
     def default_max_new_tokens(self) -> int:
         return builtin_tasks.default_max_new_tokens(self.dataset)
@@ -35,6 +51,10 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
     def check(self) -> None:
         super().check()
         require(all(self.stop), "--stop takes strings that are not empty.")
+
+
+def _digest(prompts: list[Prompt]) -> str:
+    return fingerprint(prompts, lambda prompt: (list(prompt.ids), prompt.gold, prompt.columns))
 
 
 class Task:
@@ -55,13 +75,21 @@ class Task:
         seed: int = 0,
         steps: int = 0,
         precision: str = "auto",
+        tools: Sequence[str] = (),
     ) -> None:
+        talks = bool(env or tools)
         self.tokenizer, self.steps = form.tokenizer, steps
-        self.max_tokens = max_new_tokens * (max_turns if env else 1)  # the most that the policy can choose
+        self.max_tokens = max_new_tokens * (max_turns if talks else 1)  # the most that the policy can choose
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision)
-        self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens) if env else None
+        self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens, tools) if talks else None
+        if self.environment and (schemas := self.environment.tools.schemas):
+            enable_calls(form.tokenizer, schemas, form.options)
+            form = replace(form, options=form.options | {"tools": schemas})
+        if self.environment and self.environment.tools.kind:
+            self.rewards.use_environments(self.environment.tools.kind, self.environment.tools.instances)
+        self._form = form
 
-        def load(sources: Sequence[str], held_out: bool) -> list[Prompt]:
+        def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Prompt]:
             prompts = []
             for source in sources:
                 prompts += load_prompts(source, form, max_new_tokens, self.rewards.needs_gold, held_out)
@@ -75,8 +103,8 @@ class Task:
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
         self.has_images = any(prompt.images for prompt in prompts)
-        self.longest = form.tokenizer.source.context if env else self.longest_prompt + max_new_tokens
-        self.fingerprint = fingerprint(self.train, lambda p: (list(p.ids), p.gold, p.columns))
+        self.longest = form.tokenizer.source.context if talks else self.longest_prompt + max_new_tokens
+        self.fingerprint = Fingerprint.of(_digest(self.train), form, lambda form: _digest(load(dataset, False, form)))
 
     @classmethod
     def from_flags(cls, args: TaskFlags, *, max_new_tokens: int | None, steps: int, seed: int, now: datetime) -> Self:
@@ -90,6 +118,7 @@ class Task:
             reward=args.reward,
             reward_weights=args.reward_weights,
             env=args.env,
+            tools=args.tools,
             max_turns=args.max_turns,
             precision=args.precision,
             max_new_tokens=max_new_tokens,
@@ -98,7 +127,18 @@ class Task:
         )
 
     def next_prompts(self, count: int) -> list[Prompt]:
+        self.order.size = len(self.train)  # a checkpoint of an earlier release may have kept other rows
         return [self.train[i] for i in self.order.take(count)]
+
+    def begin(self, episodes: list[Episode]) -> list[Episode]:
+        """Reset an environment class for each episode, which may add to its prompt."""
+        if self.environment and self.environment.tools.kind:
+            room = self.tokenizer.source.context - self.environment.max_new_tokens
+            for episode, text in zip(episodes, self.environment.tools.reset(episodes), strict=True):
+                with located(f"{self.environment.name} cannot begin with what `reset` returned"):
+                    episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
+                    require(len(episode.prompt.ids) <= room, "the model's context would have no room for a reply")
+        return episodes
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Close the turn just sampled. Returns the episodes that get another: none, without an environment."""

@@ -1,45 +1,58 @@
-"""Multi-turn episodes: a user's function answers each of the policy's turns."""
+"""Multi-turn episodes: tools answer the policy's calls, and a user's function its other turns."""
 
 import copy
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from common.chat.messages import as_content, as_messages
 from common.chat.tokenizer import Tokenizer
+from common.chat.tools import Tools, environment_class
 from common.chat.user_code import call_all, load_function
 from common.episodes import Episode
 from common.errors import located, require
 
 
 class Environment:
-    """Wraps `function(messages, row)`, which returns the next messages, or None to end the episode."""
+    """`spec` names a class, or `function(messages, row)`, which returns the next messages or None."""
 
-    def __init__(self, spec: str, tokenizer: Tokenizer, max_turns: int, max_new_tokens: int) -> None:
-        require(tokenizer.source.kind != "encoder-decoder", "--env does not work with an encoder-decoder model.")
-        self.name, self.function = f"The environment {spec}", load_function(spec)
+    def __init__(
+        self, spec: str | None, tokenizer: Tokenizer, max_turns: int, max_new_tokens: int, tools: Sequence[str] = ()
+    ) -> None:
+        kind = environment_class(spec)
+        flag = "--env" if spec else "--tools"
+        require(tokenizer.source.kind != "encoder-decoder", f"{flag} does not work with an encoder-decoder model.")
+        self.name = f"The environment {spec}" if spec else "A tool"
+        self.function: Any = load_function(spec) if spec and not kind else None
+        self.tools = Tools(tools, kind)
         self.tokenizer, self.max_turns, self.max_new_tokens = tokenizer, max_turns, max_new_tokens
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Add the environment's answer to each finished turn. Returns the episodes that go on."""
+        """Add the answer to each finished turn. Returns the episodes that go on."""
         waiting = [
             e for e in episodes if e.finished and sum(m["role"] == "assistant" for m in e.turns) < self.max_turns
         ]
-        inputs = [copy.deepcopy((as_messages(e.prompt.content) + e.turns, e.prompt.columns)) for e in waiting]
-        going = []
-        for episode, result in zip(
-            waiting, call_all([(self.name, partial(self.function, *x)) for x in inputs]), strict=True
-        ):
-            if result is None:
-                continue
-            with located(f"{self.name} returned something wrong"):
-                messages = as_messages(as_content([result] if isinstance(result, dict) else result))
-                valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
-                require(valid, "return None, or text messages that are not the assistant's")
-                ids = self.tokenizer.between_turns(episode, messages)
-            episode.finished = False
-            if len(episode.sequence) + len(ids) + self.max_new_tokens <= self.tokenizer.source.context:
-                episode.extend(ids, chosen=False)
-                episode.turns += messages
-                episode.turn_start = len(episode.ids)
-                going.append(episode)
-        return going
+        calling = [e for e in waiting if self.tools.schemas and e.turns[-1].get("tool_calls")]
+        answers = dict(zip(map(id, calling), self.tools.run(calling), strict=True))
+        if self.function:
+            talking = [e for e in waiting if id(e) not in answers]
+            inputs = [copy.deepcopy((as_messages(e.prompt.content) + e.turns, e.prompt.columns)) for e in talking]
+            results = call_all([(self.name, partial(self.function, *x)) for x in inputs])
+            answers |= zip(map(id, talking), results, strict=True)
+        return [e for e in waiting if answers.get(id(e)) is not None and self._extend(e, answers[id(e)])]
+
+    def _extend(self, episode: Episode, result: Any) -> bool:
+        """Whether there was room for the answer and another turn."""
+        with located(f"{self.name} returned something wrong"):
+            messages = as_messages(as_content([result] if isinstance(result, dict) else result))
+            valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
+            require(valid, "return None, or text messages that are not the assistant's")
+        with located(f"{self.name} gave an answer that the model cannot be shown"):
+            ids = self.tokenizer.between_turns(episode, messages)
+        episode.finished = False
+        if len(episode.sequence) + len(ids) + self.max_new_tokens > self.tokenizer.source.context:
+            return False
+        episode.extend(ids, chosen=False)
+        episode.turns += messages
+        episode.turn_start = len(episode.ids)
+        return True

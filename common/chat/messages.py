@@ -1,6 +1,7 @@
 """Text or messages, as rows and users' functions give them."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from common.episodes import Message
@@ -22,6 +23,28 @@ def from_json(value: Any) -> Any:
     return value
 
 
+def json_object(value: Any, what: str) -> dict[str, Any]:
+    """A dict, or the JSON text of one."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) else value
+    require(isinstance(value, dict), f"{what} must be a JSON object, not {brief(value, 80)}")
+    return value
+
+
+def joined(context: list[Message], turns: list[Message]) -> list[Message]:
+    """A conversation, in which a reply that the prompt began and the policy continued is one turn."""
+    if context and turns and context[-1]["role"] == turns[0]["role"] == "assistant":
+        whole = context[-1] | turns[0] | {"content": text_of(context[-1]) + text_of(turns[0])}
+        return [*context[:-1], whole, *turns[1:]]
+    return context + turns
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    if system is None:
+        return messages
+    return [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
+
+
 def as_content(value: Any) -> str | list[Message]:
     """A cell as text or as a checked list of messages."""
     if isinstance(value, str) and '"role"' in value:
@@ -34,7 +57,10 @@ def as_content(value: Any) -> str | list[Message]:
     for message in value:
         content = message.get("content") if isinstance(message, dict) else None
         parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-        valid = isinstance(content, str) or parts or (isinstance(message, dict) and message.get("tool_calls"))
+        calls = message.get("tool_calls") if isinstance(message, dict) else None
+        valid = isinstance(content, str) or parts or calls
+        if calls and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+            raise UserError(f"tool_calls must be a list of objects, not {brief(calls, 80)}")
         if not valid or not isinstance(message.get("role"), str):
             raise UserError(f"{shape}, not {brief(message, 80)}")
         # Arrow gives every message all the keys that any has, and templates test for keys.

@@ -1,9 +1,9 @@
-"""Between text and token ids: chat templates, stop tokens, and the tokens that join one turn to the next."""
+"""Between text and token ids, and where a reply stops."""
 
 import contextlib
+import copy
 import hashlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,29 +11,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
+from common.chat import turns
+from common.chat.control import BREAK, TAGS
 from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
 from common.chat.messages import text_of
+from common.chat.template import WORD, Options, Template, stop_clock
 from common.episodes import Episode, Message, Prompt
-from common.errors import UserError, brief, require
+from common.errors import UserError, require
 from common.flags import Flags
 from common.models.loader import Source, load_beside
 
-# Stands for a reply while the template is asked what follows one.
-_REPLY = "PLAINRL0REPLY0MARK"
-
-
-def _as_parts(message: Message) -> list[dict[str, Any]]:
-    content = message["content"]
-    return content if isinstance(content, list) else [{"type": "text", "text": text_of(message)}]
-
-
-def _stop_clock(template: str, now: datetime) -> str:
-    """Replace the template's calls for the current time with their results at `now`."""
-    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(now.strftime(call[2])), template)
+QUESTION = {"role": "user", "content": "."}
 
 
 def _fingerprint(tokenizer: Any) -> str:
@@ -44,6 +35,7 @@ def _fingerprint(tokenizer: Any) -> str:
 class TokenizerFlags(Flags):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
     chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
+    chat_template_kwargs: str = ""  # JSON variables for the template; a column of that name overrides them
     processor_options: str = ""  # JSON options for an image-text model's processor
     trust_remote_code: bool = False  # run Python code that comes with a model
 
@@ -71,12 +63,20 @@ class Tokenizer:
 
         self._processor_template = processor_template(source) if self.reads_images else None
         self.templated = chat_template and bool(self._processor_template or self.inner.chat_template)
-        if self.templated:
-            template = self._processor_template or self.inner.get_chat_template()
-            self._template = _stop_clock(template, now or datetime.now())
+        self.template = self._load_template(now or datetime.now()) if self.templated else None
+        self.calls: turns.CallReader | None = None  # set once the run has tools
 
+        added = self.inner.added_tokens_decoder.items()
+        self._hidden = {i for i, token in added if token.special and not TAGS.fullmatch(token.content)}
         self.stop_ids = self._declared_stop_ids()
-        self.stop_ids += self._undeclared_end_of_turn()
+        with contextlib.suppress(UserError):
+            if self.template:
+                self.stop_at_end_of({"role": "assistant", "content": WORD}, {})
+
+    def _load_template(self, now: datetime) -> Template:
+        sources = [self._processor_template or self.inner.get_chat_template(tools=tools) for tools in (None, [{}])]
+        plain, with_tools = (stop_clock(source, now) for source in sources)
+        return Template(self.inner, self.source.name, plain, with_tools, parts=self.reads_images)
 
     @classmethod
     def from_flags(cls, args: TokenizerFlags, now: datetime, stop: Sequence[str] = ()) -> Self:
@@ -107,16 +107,13 @@ class Tokenizer:
         lists = [entry if isinstance(entry, list) else [entry] for entry in declared if entry is not None]
         return [i for ids in lists for i in ids]
 
-    def _undeclared_end_of_turn(self) -> list[int]:
-        """Base models often have a chat template whose end of turn is not among their stop ids."""
-        try:
-            written = self._after_reply([])
-        except UserError:
-            return []
-        if set(written) & set(self.stop_ids):
-            return []
-        special = {i for i, token in self.inner.added_tokens_decoder.items() if token.special}
-        return [i for i in written if i in special][:1]
+    def stop_at_end_of(self, message: Message, options: Options, last: bool = False) -> None:
+        """See that such a reply can end. Base models often declare no end of turn, and others no end of a call."""
+        assert self.template
+        written = self.encode(self.template.reply([QUESTION], message, options).rpartition(WORD)[2])
+        special = [i for i in written if i in self._hidden]
+        if special and not set(written) & set(self.stop_ids):
+            self.stop_ids.append(special[-1 if last else 0])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -133,30 +130,27 @@ class Tokenizer:
         return other
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        return self.inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        """Reasoning and answer tags stay even without `special`."""
+        shown = [i for i in ids if special or i not in self._hidden]
+        return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
+        if self.template and BREAK in text:
+            return self.template.control.spell(text)
         return self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def render(self, messages: list[Message], open_reply: bool = True) -> str:
-        """The text from which the model goes on. It continues a last message that is the assistant's."""
-        if not self.templated:
+    def render(self, messages: list[Message], open_reply: bool = True, options: Options | None = None) -> str:
+        """The text from which the model goes on, for `encode`. It continues a last message that is the assistant's."""
+        if not self.template:
             return "\n".join(text_of(message) for message in messages)
-        content_of = _as_parts if self.reads_images else text_of
-        messages = [message | {"content": content_of(message)} for message in messages]
-        prefilled = messages[-1]["role"] == "assistant"
-        options = {"continue_final_message" if prefilled else "add_generation_prompt": open_reply}
-        try:
-            return self.inner.apply_chat_template(messages, chat_template=self._template, tokenize=False, **options)
-        except (TemplateError, ValueError, TypeError) as error:
-            raise UserError(f"the model's chat template refused the messages: {brief(error)}") from None
+        return self.template.render(messages, options or {}, open_reply)
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
         """A template writes its own special tokens. Without one the tokenizer adds them, but no end and one BOS."""
         encoded = self.inner(texts, add_special_tokens=not self.templated, return_attention_mask=False, verbose=False)
         rows = encoded["input_ids"]
         if self.templated:
-            return rows
+            return [self.encode(text) if BREAK in text else ids for text, ids in zip(texts, rows, strict=True)]
         encoder = self.source.kind == "encoder-decoder"
         for ids, text in zip(rows, texts, strict=True):
             if ids[:2] == [self.inner.bos_token_id] * 2:
@@ -170,7 +164,11 @@ class Tokenizer:
         """The prompt's ids, with as many placeholders as the model needs for each image."""
         assert self.processor is not None
         require(self.templated, "images need a chat template, which says where they go")
-        encoded = self.processor(text=[text], images=[open_images(images)], add_special_tokens=False)
+        processor = self.processor
+        if self.template and BREAK in text:
+            processor = copy.copy(processor)
+            processor.tokenizer = self.template.control.speller
+        encoded = processor(text=[text], images=[open_images(images)], add_special_tokens=False)
         return list(encoded["input_ids"][0])
 
     def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
@@ -195,35 +193,14 @@ class Tokenizer:
         return False
 
     def close_turn(self, episode: Episode) -> None:
-        """Record the text of the turn just sampled, up to the end of any stop string."""
+        """Record the turn just sampled as a message, up to the end of any stop string."""
         ids = episode.ids[episode.turn_start :]
-        text = self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
-        end = min((text.index(stop) + len(stop) for stop in self.stop if stop in text), default=len(text))
-        episode.turns.append({"role": "assistant", "content": text[:end]})
-
-    def _after_reply(self, messages: list[Message]) -> list[int]:
-        """The ids that the template writes after a reply: its end, these messages, and the next reply's start."""
-        talk = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}, *messages]
-        return self.encode(self.render(talk, open_reply=bool(messages)).partition(_REPLY)[2])
+        episode.turns.append(turns.read(self, episode, ids[:-1] if ids[-1] in self.stop_ids else ids))
 
     def between_turns(self, episode: Episode, messages: list[Message]) -> list[int]:
         """The ids that lead from the episode's last reply, through `messages`, to the next reply."""
-        ids = self._after_reply(messages)
-        # The reply has its own stop token, and sampled ids stay as they are.
-        repeats_stop = episode.ids[-1] in self.stop_ids and ids and ids[0] in self.stop_ids
-        return ids[1:] if repeats_stop else ids
+        return turns.between(self, episode, messages)
 
-    @cached_property
-    def _end_of_reply(self) -> list[int]:
-        written = [i for i in self._after_reply([]) if i in self.stop_ids]
-        return (written or self.stop_ids)[:1]
-
-    def encode_reply(self, message: Message, finished: bool) -> list[int]:
-        """A stored reply as the policy would have sampled it: with an end token, unless it was cut."""
-        if not (message.get("tool_calls") and self.templated):
-            return self.encode(text_of(message)) + self._end_of_reply * finished
-        asked = [{"role": "user", "content": "."}]
-        conversation = self.render([*asked, message], open_reply=False)
-        ids = self.encode(conversation.removeprefix(self.render(asked)))
-        end = next((i for i, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        return ids[:end] + self._end_of_reply * finished
+    def encode_reply(self, message: Message, finished: bool, episode: Episode | None = None) -> list[int]:
+        """A stored reply as the policy would sample it next in `episode`: with an end token, unless it was cut."""
+        return turns.write(self, episode or Episode(Prompt((), [QUESTION])), message, finished)

@@ -12,6 +12,7 @@ from common.chat.messages import as_content, as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
+from common.data.format1 import Fingerprint
 from common.data.prompts import DataFlags, Order, PromptFormat, Tally, fingerprint, held_out_sources
 from common.data.readers import Row, Rows
 from common.episodes import Episode, Message, Prompt
@@ -99,19 +100,18 @@ def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> l
 
 
 def _encode_turns(episode: Episode, tokenizer: Tokenizer) -> None:
-    waiting: list[Message] = []
-    replies = [i for i, message in enumerate(episode.turns) if message["role"] == "assistant"]
+    """Each reply as it would have been sampled, with the conversation only as long as it was then."""
+    turns, episode.turns = episode.turns, []
+    replies = [i for i, message in enumerate(turns) if message["role"] == "assistant"]
     several = len(replies) > 1 and tokenizer.source.kind == "encoder-decoder"
     require(not several, "conversations of several turns do not work with an encoder-decoder model")
-    for i, message in enumerate(episode.turns):
-        if i not in replies:
-            waiting.append(message)
-            continue
-        if episode.ids and waiting:
-            episode.extend(tokenizer.between_turns(episode, waiting), chosen=False)
-        ended = episode.finished or i != replies[-1]
-        episode.extend(tokenizer.encode_reply(message, ended), chosen=True)
-        waiting = []
+    for i in replies:
+        if episode.ids:
+            episode.extend(tokenizer.between_turns(episode, turns[len(episode.turns) : i]), chosen=False)
+        episode.turns = turns[:i]
+        episode.extend(tokenizer.encode_reply(turns[i], episode.finished or i != replies[-1], episode), chosen=True)
+        episode.turns = turns[: i + 1]
+    episode.turns = turns
 
 
 def _per_completion(row: Row, name: str, default: list[Any]) -> list[Any]:
@@ -214,6 +214,10 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
     return groups
 
 
+def _digest(groups: list[Group]) -> str:
+    return fingerprint(groups, lambda group: [(e.sequence, e.chosen, e.reward) for e in group])
+
+
 class OfflineTask:
     """Groups to train on, in a new order each epoch, and groups to evaluate on."""
 
@@ -227,7 +231,7 @@ class OfflineTask:
         max_new_tokens: int = 1024,
         seed: int = 0,
     ) -> None:
-        def load(sources: Sequence[str], held_out: bool) -> list[Group]:
+        def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Group]:
             return [group for source in sources for group in load_groups(source, form, max_new_tokens, held_out)]
 
         self.tokenizer = form.tokenizer
@@ -240,7 +244,7 @@ class OfflineTask:
         self.longest_prompt = max(len(episode.prompt.ids) for episode in episodes)
         self.has_images = any(episode.prompt.images for episode in episodes)
         self.longest = max(len(episode.sequence) for episode in episodes)
-        self.fingerprint = fingerprint(self.train, lambda group: [(e.sequence, e.chosen, e.reward) for e in group])
+        self.fingerprint = Fingerprint.of(_digest(self.train), form, lambda form: _digest(load(dataset, False, form)))
         if all(len({episode.reward for episode in group}) == 1 for group in self.train):
             say("Warning: no group has two different rewards, so there is nothing to learn.")
 
@@ -256,4 +260,5 @@ class OfflineTask:
         )
 
     def next_groups(self, count: int) -> list[Group]:
+        self.order.size = len(self.train)  # a checkpoint of an earlier release may have kept other rows
         return [self.train[i] for i in self.order.take(count)]

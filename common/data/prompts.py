@@ -4,20 +4,21 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from common.chat.messages import as_messages, text_of
+from common.chat.control import BREAK
+from common.chat.messages import as_messages, from_json, json_object, text_of, with_system
 from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
 from common.data.answers import matches_only_as_text
 from common.data.builtin_tasks import TASKS
-from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, template_fields, with_images
+from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
 from common.data.readers import Row, Rows, normal, read_rows
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
@@ -49,6 +50,10 @@ class Tally:
         self.source = source
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
+
+    def warn(self, where: str, warning: str) -> None:
+        self.warnings.setdefault(warning, where)
 
     def drop(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
@@ -60,6 +65,15 @@ class Tally:
         )
         require(kept, f"{self.source} has no usable rows.{lines}")
         say(f"{self.source}: kept {kept:,} {unit}, dropped {self.counts.total():,}; {columns}.{lines}")
+        for warning, where in self.warnings.items():
+            say(f"Warning: {warning} (first at {where}).")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object all the keys that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -72,11 +86,18 @@ class PromptFormat:
     system_prompt: str | None = None
     answer_column: str | None = None
     max_prompt_tokens: int = 1024
+    options: dict[str, Any] = field(
+        default_factory=dict, hash=False
+    )  # --chat-template-kwargs, and the schemas of --tools
 
     @classmethod
     def from_flags(cls, args: DataFlags, tokenizer: Tokenizer, answer_column: str | None = None) -> Self:
+        with located("--chat-template-kwargs"):
+            options = json_object(args.chat_template_kwargs or {}, "it")
+            require(tokenizer.templated or not options, f"{args.model} is run without a chat template")
         return cls(
             tokenizer,
+            options=options,
             prompt=args.prompt,
             system_prompt=args.system_prompt,
             answer_column=answer_column,
@@ -93,23 +114,62 @@ class PromptFormat:
             raise UserError(f"{source} has no rows.")
         return *first, chain([first], rows)
 
-    def _render(self, source: str, row: Row, content: str | list[Message]) -> tuple[str, list[str | bytes]]:
-        messages, images = with_images(row, as_messages(content), Path(source).expanduser().parent)
+    def settings(self, row: Row) -> tuple[str | None, dict[str, Any]]:
+        """The row's system message, and the template's variables."""
+        system, options = cell(row, "system", None), self.options
+        if own := cell(row, "chat_template_kwargs", None):
+            options = options | _without_nulls(json_object(own, "chat_template_kwargs"))
+        if (tools := from_json(cell(row, "tools", None))) and "tools" not in self.options:
+            schemas = tools if isinstance(tools, list) else []
+            if schemas and all(isinstance(schema, dict) for schema in schemas):  # or else it is the user's own column
+                options = options | {"tools": _without_nulls(schemas)}
+        own_system = system if isinstance(system, str) and system.strip() else None
+        return own_system if self.system_prompt is None else self.system_prompt, options
+
+    def _render(self, source: str, prompt: Prompt) -> tuple[str, list[str | bytes]]:
+        """Also sets the prompt's `system` and `options`."""
+        messages, images = with_images(prompt.columns, as_messages(prompt.content), Path(source).expanduser().parent)
+        prompt.system, prompt.options = self.settings(prompt.columns)
+        if self.system_prompt is None and prompt.system:  # a column adds to the row's own
+            own = [text_of(message) for message in messages if message["role"] == "system"]
+            prompt.system = "\n\n".join(dict.fromkeys([prompt.system, *own]))
         name = self.tokenizer.source.name
         require(self.tokenizer.reads_images or not images, f"the row has an image, but {name} reads only text")
         if not images and not any(text_of(message).strip() for message in messages):
             return "", []
-        if self.system_prompt is not None:
-            messages = [
-                {"role": "system", "content": self.system_prompt},
-                *(m for m in messages if m["role"] != "system"),
-            ]
-        text = self.tokenizer.render(messages)
+        text = self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)
         try:
             text.encode()
         except UnicodeError:
             raise UserError("the prompt holds half of a surrogate pair, which is not a character") from None
         return text, images
+
+    def _warn(self, where: str, prompt: Prompt, text: str, tally: Tally) -> None:
+        template = self.tokenizer.template
+        if BREAK in text and template:
+            fix = "If the rows are already in the model's format, pass --no-chat-template"
+            tally.warn(where, f"a control token that is typed in a prompt is read as plain text. {fix}")
+        for name in prompt.options:
+            if not (template and name in template.source + template.with_tools):
+                tally.warn(where, f"the model never sees `{name}`, which its chat template does not read")
+
+    def appended(self, prompt: Prompt, text: str) -> Prompt:
+        """The prompt with an environment's words at the end of its last message."""
+        if isinstance(prompt.content, str):
+            content: str | list[Message] = prompt.content + text
+        else:
+            *earlier, last = prompt.content
+            more = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
+            content = [*earlier, last | {"content": last["content"] + more}]
+        longer = replace(prompt, content=content)
+        rendered = self._render("", longer)[0]
+        tokenizer = self.tokenizer
+        ids = (
+            tokenizer.encode_with_images(rendered, prompt.images)
+            if prompt.images
+            else tokenizer.encode_prompts([rendered])[0]
+        )
+        return replace(longer, ids=array("i", ids))
 
     def encode(
         self, source: str, rows: Iterator[tuple[str, Prompt]], tally: Tally, reply_tokens: int
@@ -128,7 +188,8 @@ class PromptFormat:
             texts = []
             for where, prompt in chunk:
                 with located(where):
-                    text, images = self._render(source, prompt.columns, prompt.content)
+                    text, images = self._render(source, prompt)
+                    self._warn(where, prompt, text, tally)
                     if images:
                         prompt.images, prompt.ids = images, self.tokenizer.encode_with_images(text, images)
                 texts.append(text)

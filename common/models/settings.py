@@ -51,7 +51,7 @@ class Settings(PolicyFlags):
         return cls(
             longest=task.longest,
             longest_prompt=task.longest_prompt,
-            many_turns=bool(getattr(args, "env", None)),
+            many_turns=getattr(args, "most_turns", 1) > 1,
             images=task.has_images,
             sharded=sharded,
             temperature=temperature,

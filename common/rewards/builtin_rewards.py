@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from common.chat.reasoning import THINK
 from common.data import answers
 from common.episodes import Message
 from common.errors import import_extra
@@ -18,36 +19,56 @@ def _replies(conversation: Conversations) -> list[str]:
     return [next(m["content"] for m in reversed(talk) if m["role"] == "assistant") for talk in conversation]
 
 
-def answer(conversation: Conversations, gold_answer: list[str]) -> list[float]:
+def _whole_replies(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
+    """With the tag of a thought that the chat template opened."""
+    replies = _replies(conversation)
+    opened = [text.rstrip().endswith(THINK.open) for text in prompt_text] or [False] * len(replies)
+    return [
+        THINK.open * (yes and not reply.lstrip().startswith(THINK.open)) + reply
+        for reply, yes in zip(replies, opened, strict=True)
+    ]
+
+
+def _answers(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
+    """What follows any thought. One that never closed has no answer."""
+    return [THINK.split(reply)[1] for reply in _whole_replies(conversation, prompt_text)]
+
+
+def answer(conversation: Conversations, gold_answer: list[str], prompt_text: Sequence[str] = ()) -> list[float]:
     """1 if the marked answer, or else the last number, is the gold one."""
-    return [float(answers.is_correct(*pair)) for pair in zip(_replies(conversation), gold_answer, strict=True)]
+    pairs = zip(_answers(conversation, prompt_text), gold_answer, strict=True)
+    return [float(answers.is_correct(reply, gold)) for reply, gold in pairs]
 
 
-def strict_answer(conversation: Conversations, gold_answer: list[str]) -> list[float]:
+def strict_answer(conversation: Conversations, gold_answer: list[str], prompt_text: Sequence[str] = ()) -> list[float]:
     """1 if the gold answer follows `####`, or is in `\\boxed{}` or answer tags."""
-    pairs = zip(_replies(conversation), gold_answer, strict=True)
+    pairs = zip(_answers(conversation, prompt_text), gold_answer, strict=True)
     return [float(answers.is_correct(reply, gold, strict=True)) for reply, gold in pairs]
 
 
-def finished_answer(conversation: Conversations, gold_answer: list[str], finished: list[bool]) -> list[float]:
+def finished_answer(
+    conversation: Conversations, gold_answer: list[str], finished: list[bool], prompt_text: Sequence[str] = ()
+) -> list[float]:
     """`answer`, but only for a reply that ended by itself."""
-    return [score * done for score, done in zip(answer(conversation, gold_answer), finished, strict=True)]
+    return [score * done for score, done in zip(answer(conversation, gold_answer, prompt_text), finished, strict=True)]
 
 
 def think_format(conversation: Conversations, prompt_text: list[str]) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>` and nothing else. The prompt may have opened the first tag."""
     scores = []
-    for reply, prompt in zip(_replies(conversation), prompt_text, strict=True):
-        parts = re.split(r"(</?think>|</?answer>)", "<think>" * prompt.rstrip().endswith("<think>") + reply)
+    for reply in _whole_replies(conversation, prompt_text):
+        parts = re.split(r"(</?think>|</?answer>)", reply)
         in_order = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]
         scores.append(float(in_order and not "".join(parts[0::4]).strip()))
     return scores
 
 
-def countdown(conversation: Conversations, nums: list[Any], target: list[Any]) -> list[float]:
+def countdown(
+    conversation: Conversations, nums: list[Any], target: list[Any], prompt_text: Sequence[str] = ()
+) -> list[float]:
     """1 for an expression that uses each of the row's `nums` once and equals its `target`."""
     scores = []
-    for reply, numbers, goal in zip(_replies(conversation), nums, target, strict=True):
+    for reply, numbers, goal in zip(_answers(conversation, prompt_text), nums, target, strict=True):
         marked = answers.tagged(reply) or answers.boxed(reply) or [reply.strip().rpartition("\n")[2]]
         result = answers.arithmetic(marked[-1].partition("=")[0])
         allowed = sorted(int(n) for n in re.findall(r"\d+", json.dumps(numbers)))  # a list, or a table's cell
@@ -66,13 +87,15 @@ def overlong(completion_ids: list[list[int]], max_tokens: list[int]) -> list[flo
     return [overlong_penalty(len(ids), limit, max(limit // 5, 1)) for ids, limit in pairs]
 
 
-def math_verify(conversation: Conversations, gold_answer: list[str]) -> list[float | None]:
+def math_verify(
+    conversation: Conversations, gold_answer: list[str], prompt_text: Sequence[str] = ()
+) -> list[float | None]:
     """1 if the answer equals the gold one symbolically. Unscored if the gold one is not mathematics."""
     library = import_extra("math_verify", "math-verify", "--reward math_verify")
     # LaTeX only: the library's reader of plain expressions hands text to sympy's parser, which evaluates it.
     latex = [library.LatexExtractionConfig()]
     scores: list[float | None] = []
-    for reply, gold in zip(_replies(conversation), gold_answer, strict=True):
+    for reply, gold in zip(_answers(conversation, prompt_text), gold_answer, strict=True):
         expected = library.parse(f"\\boxed{{{gold.strip('$')}}}", latex, fallback_mode="no_fallback")
         given = library.parse(answers.as_latex(reply), latex, fallback_mode="no_fallback")
         scores.append(float(library.verify(expected, given)) if expected else None)

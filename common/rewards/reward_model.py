@@ -63,9 +63,10 @@ class RewardModel:
         else:  # a base model's reply carries on from its prompt, with a space of its own if it wants one
             text = "\n".join(text_of(message) for message in talk[:-1]) + text_of(talk[-1])
         limit = min(tokenizer.inner.model_max_length, self.source.context)
-        return tokenizer.inner(text, add_special_tokens=not tokenizer.templated, truncation=True, max_length=limit)[
-            "input_ids"
-        ]
+        if tokenizer.templated:
+            return tokenizer.encode(text)[-limit:]
+        # The classifier's own tokens are added, and none that the text spells is taken for one.
+        return tokenizer.inner(text, truncation=True, max_length=limit, split_special_tokens=True)["input_ids"]
 
     def _score(self, rows: list[list[int]]) -> list[float]:
         config = self.model.config.get_text_config()

@@ -1,5 +1,6 @@
 """Call the reward functions, check what they return, and add it up by weight."""
 
+import asyncio
 import copy
 import inspect
 import math
@@ -10,7 +11,7 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
-from common.chat.messages import as_messages
+from common.chat.messages import as_messages, joined
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.data.columns import cell
@@ -104,12 +105,27 @@ class Rewards:
             self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
         self.needs_gold = any("gold_answer" in reward.named for reward in self.rewards)
         self.columns: list[str] = []
+        self._environments: Callable[[Sequence[Episode]], list[Any]] | None = None
+
+    def use_environments(self, kind: type, instances: Callable[[Sequence[Episode]], list[Any]]) -> None:
+        """Offer each episode's instance of an environment class, and count its `get_reward`, if it has one."""
+
+        def plain(environments: list[Any]) -> list[Any]:
+            return [environment.get_reward() for environment in environments]
+
+        async def awaited(environments: list[Any]) -> list[Any]:
+            return await asyncio.gather(*plain(environments))
+
+        self._environments = instances
+        if get_reward := getattr(kind, "get_reward", None):
+            self.rewards.append(Reward(kind.__name__, awaited if inspect.iscoroutinefunction(get_reward) else plain, 1))
 
     def use_columns(self, names: Collection[str]) -> None:
         """Offer these columns, under their own and their normal names, and check that no function needs others."""
         self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
         for reward in self.rewards:
             missing = set(reward.required) - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
+            missing -= {"environments"} if self._environments else set()
             cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
             require(
                 not missing,
@@ -129,7 +145,7 @@ class Rewards:
             "prompts": lambda e: e.prompt.content,
             "completions": lambda e: e.completion,
             "completion_ids": lambda e: e.chosen_ids,
-            "conversation": lambda e: as_messages(e.prompt.content) + e.turns,
+            "conversation": lambda e: joined(as_messages(e.prompt.content), e.turns),
             "gold_answer": lambda e: e.prompt.gold,
             "finished": lambda e: e.finished,
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
@@ -145,6 +161,8 @@ class Rewards:
                 inputs[name] = [copy.deepcopy(cell(episode.prompt.columns, name, None)) for episode in episodes]
             elif name in STANDARD_INPUTS:
                 inputs[name] = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}[name]
+        if self._environments and (reward.takes_all or "environments" in reward.named):
+            inputs["environments"] = self._environments(episodes)
         return inputs
 
     def score(self, episodes: Sequence[Episode], step: int = 0, steps: int = 0) -> None:

@@ -1,5 +1,6 @@
 """Write the trained policy as a folder that plain transformers, or peft, loads."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -49,11 +50,14 @@ def export(policy: Policy, folder: Path, config: dict[str, Any], figures: dict[s
                 prefixed = {f"base_model.model.{name}": weight for name, weight in state.items()}
                 policy.save_adapter(str(draft), state_dict=prefixed, save_embedding_layers=False)
             else:
-                # transformers refuses to save some generation configs that it loads, so write that file directly.
+                # transformers refuses to save some generation configs that it loads, so that file is written below.
                 own, model.generation_config = model.generation_config, GenerationConfig()
                 model.save_pretrained(draft, state_dict=state)
-                own.to_json_file(draft / "generation_config.json", keys_to_pop=["compile_config"])
                 model.generation_config = own
+            generation = copy.deepcopy(model.generation_config)
+            generation.eos_token_id = list(dict.fromkeys(policy.tokenizer.stop_ids)) or None
+            generation._from_model_config = False  # or transformers would take the config's stop tokens again
+            generation.to_json_file(draft / "generation_config.json", keys_to_pop=["compile_config"])
             policy.tokenizer.save(draft)
             (draft / "README.md").write_text(_model_card(policy, config, figures), encoding="utf-8")
             files.publish(folder)

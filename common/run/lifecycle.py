@@ -19,6 +19,7 @@ import torch
 
 from common import ranks
 from common.console import say
+from common.data.format1 import Fingerprint
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.models.settings import ALL_LINEAR, PolicyFlags
@@ -146,7 +147,11 @@ class Run:
         """Record what the run is made from, and refuse to resume from anything else."""
         self.config.setdefault("fingerprints", dict(self.previous.get("fingerprints", {})))
         for name, value in fingerprints.items():
-            same = self.config["fingerprints"].setdefault(name, value) == value
+            recorded = self.config["fingerprints"].setdefault(name, value)
+            same, earlier_release = recorded == value, "chat_template_kwargs" not in self.previous
+            if not same and earlier_release and isinstance(value, Fingerprint) and value.in_format_1() == recorded:
+                say("The data is unchanged, but this release reads some rows otherwise. The run goes on with those.")
+                same, self.config["fingerprints"][name] = True, value
             more = " Its rows, or the prompts made from them, have changed." if name == "dataset" else ""
             require(
                 same, f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from torch.utils.tensorboard import summary
 from tqdm import tqdm
 
 from common.chat.messages import as_messages, text_of
+from common.chat.reasoning import thought_of
 from common.console import code_block, say
-from common.episodes import Episode
+from common.episodes import Episode, Message
 from common.errors import import_extra
 from common.run import files
 
@@ -43,16 +44,20 @@ def _json_line(row: dict[str, Any]) -> bytes:
 
 def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, Any]:
     prompt, several_turns = group[0].prompt, any(len(episode.turns) > 1 for episode in group)
-    row = {
+    as_text = not several_turns and all(turn.keys() == {"role", "content"} for e in group for turn in e.turns)
+    row: dict[str, Any] = {
         "step": step,
         "prompt": prompt.content,
-        "completions": [episode.turns if several_turns else episode.completion for episode in group],
+        "completions": [episode.completion if as_text else episode.turns for episode in group],
         "rewards": [_finite(episode.reward) for episode in group],
         "finished": [episode.finished for episode in group],
         "prompt_ids": list(prompt.ids),
         "completion_ids": [episode.ids for episode in group],
         "tokenizer": tokenizer,
     }
+    variables = {name: value for name, value in prompt.options.items() if name != "tools"}
+    settings = {"system": prompt.system, "tools": prompt.options.get("tools"), "chat_template_kwargs": variables}
+    row |= {name: value for name, value in settings.items() if value}
     if several_turns:
         row["completion_masks"] = [[int(chosen) for chosen in episode.chosen] for episode in group]
     if any(episode.notes for episode in group):
@@ -60,12 +65,27 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
     return row
 
 
+def _groups(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+    """A group is split if its environments began it with different words."""
+    for _, members in groupby(episodes, key=lambda episode: episode.seed[:-1]):
+        by_prompt: dict[tuple[int, ...], list[Episode]] = {}
+        for episode in members:
+            by_prompt.setdefault(tuple(episode.prompt.ids), []).append(episode)
+        yield from by_prompt.values()
+
+
+def _shown(turn: Message) -> str:
+    calls = [json.dumps(call.get("function", call), default=str) for call in turn.get("tool_calls") or ()]
+    thought = f"(thinking: {thought_of(turn)[:2000]})" if thought_of(turn) else ""
+    return " ".join(filter(None, [thought, text_of(turn)[:2000], *(f"(call: {call[:2000]})" for call in calls)]))
+
+
 def _samples(episodes: Sequence[Episode]) -> str:
     blocks = []
     for episode in episodes[:: max(len(episodes) // SAMPLES, 1)][:SAMPLES]:
         messages = as_messages(episode.prompt.content)
         lines = [f"prompt: {text_of(messages[-1])[-500:]}"]
-        lines += [f"{turn['role']}: {text_of(turn)[:2000]}" for turn in episode.turns]
+        lines += [f"{turn['role']}: {_shown(turn)}" for turn in episode.turns]
         blocks.append(
             "\n".join([*lines, f"reward: {episode.reward:.3g}" + ("" if episode.finished else " (cut short)")])
         )
@@ -117,8 +137,7 @@ class Logs:
 
     def write_rollouts(self, step: int, episodes: Sequence[Episode], tokenizer: str) -> None:
         with (self.folder / "rollouts.jsonl").open("ab") as file:
-            for _, members in groupby(episodes, key=lambda episode: episode.seed[:-1]):
-                group = list(members)
+            for group in _groups(episodes):
                 images = self._keep_images(group[0].prompt.images)
                 file.write(_json_line(_rollout_row(step, group, tokenizer) | ({"images": images} if images else {})))
 

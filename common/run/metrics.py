@@ -91,6 +91,9 @@ class Meter:
             self.set({f"{prefix}reward/{name}/mean": scores.nanmean()})
         truncated = sum(not episode.finished for episode in episodes) / len(episodes)
         self.set({f"{prefix}reward/unscored": int(rewards.isnan().sum()), f"{prefix}truncated": truncated})
+        if any("tools" in episode.prompt.options for episode in episodes):
+            calls = sum(len(turn.get("tool_calls") or ()) for episode in episodes for turn in episode.turns)
+            self.set({f"{prefix}tool_calls": calls / len(episodes)})
         if held_out:
             self.held_out = episodes
             return

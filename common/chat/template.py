@@ -1,0 +1,242 @@
+"""A chat template, and the pieces of text that it writes for a real conversation.
+
+A template renders only whole conversations, and may rewrite their past. So a piece is found by a mark, which is added
+to one message and looked for in the result. Marks also show whether each message is there at all.
+"""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from common.chat.control import ControlTokens
+from common.chat.messages import json_object, text_of
+from common.chat.reasoning import THINK, thinking_of, thought_of, with_thought
+from common.episodes import Message
+from common.errors import UserError, brief, require
+
+Talk = list[Message]
+Options = dict[str, Any]  # a template's variables, `tools` among them
+MARK = "PLAINRL0MARK"
+WORD = "plainrl0word"  # for a text or a name that is to be found again
+SAMPLE: Talk = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+
+
+def stop_clock(template: str, now: datetime) -> str:
+    """Replace the template's calls for the current time with their results at `now`."""
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(now.strftime(call[2])), template)
+
+
+def _change_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """`change` gives new values for each call's name or arguments."""
+    calls = [
+        call | {"function": call["function"] | change(call["function"])} if "function" in call else call | change(call)
+        for call in message.get("tool_calls") or ()
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _marked(message: Message, mark: str = MARK) -> Message:
+    """With the mark after the names of its calls, or else after its text."""
+    content = message["content"]
+    if message.get("tool_calls"):
+        return _change_calls(message, lambda function: {"name": function["name"] + mark})
+    if isinstance(content, list) and content and content[-1].get("type") == "text":
+        return message | {"content": [*content[:-1], content[-1] | {"text": content[-1].get("text", "") + mark}]}
+    if isinstance(content, list):
+        return message | {"content": [*content, {"type": "text", "text": mark}]}
+    return message | {"content": content + mark}
+
+
+def _with_ids(talk: Talk) -> Talk:
+    """Some templates find a result's call by its id. Without ids, results answer the calls in order."""
+    result: Talk = []
+    waiting: list[str] = []
+    for number, message in enumerate(talk):
+        if calls := message.get("tool_calls"):
+            calls = [{"id": f"c{number:04d}n{i:03d}"} | call for i, call in enumerate(calls)]
+            message, waiting = message | {"tool_calls": calls}, [call["id"] for call in calls]
+        elif message["role"] == "tool" and waiting:
+            message = {"tool_call_id": waiting.pop(0)} | message
+        result.append(message)
+    return result
+
+
+def _arguments_as_object(function: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has them as JSON text."""
+    require(isinstance(function.get("name"), str), f"a tool call needs a name, and {brief(function, 80)} has none")
+    arguments = function.get("arguments") or {}
+    return {"arguments": json_object(arguments, "a tool call's arguments")}
+
+
+def _arguments_as_text(talk: Talk) -> Talk:
+    return [_change_calls(m, lambda f: {"arguments": json.dumps(f["arguments"], ensure_ascii=False)}) for m in talk]
+
+
+def _no_content_beside_calls(talk: Talk) -> Talk:
+    return [m | {"content": m["content"] or None} if m.get("tool_calls") else m for m in _arguments_as_text(talk)]
+
+
+def _calls_for_results(talk: Talk) -> Talk:
+    """An environment may return a tool's result for a reply whose call, if it made one, is only in its sampled ids."""
+    result = list(talk)
+    for i, reply in enumerate(talk):
+        results = []
+        for message in talk[i + 1 :] if reply["role"] == "assistant" and not reply.get("tool_calls") else ():
+            if message["role"] != "tool":
+                break
+            results.append({"type": "function", "function": {"name": message.get("name", "tool"), "arguments": {}}})
+        if results:
+            result[i] = {"role": "assistant", "content": "", "tool_calls": results}
+    return _with_ids(result)
+
+
+# Templates want calls in different forms. The first in which no message is lost is used.
+FORMS: list[Callable[[Talk], Talk]] = [list, _arguments_as_text, _no_content_beside_calls, _calls_for_results]
+
+
+class Between(NamedTuple):
+    """What a template writes from the end of a reply's text to the start of the next reply."""
+
+    lead: str  # before the token that ends the reply
+    end: str  # that token
+    rest: str
+    replaceable: bool  # whether any stop token will do for `end`
+
+
+class Template:
+    def __init__(self, tokenizer: Any, name: str, source: str, with_tools: str, parts: bool) -> None:
+        """`with_tools` is the source to use when there are any. With `parts`, content is a list and not text."""
+        self.tokenizer, self.name, self.parts = tokenizer, f"the chat template of {name}", parts
+        self.source, self.with_tools = source, with_tools
+        self.thinking = thinking_of(source)
+        self._forms: dict[Any, Callable[[Talk], Talk]] = {}
+        self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
+        try:
+            plain_talk = self.write([self.content(message) for message in SAMPLE], {}, "add_generation_prompt")
+        except UserError:
+            plain_talk = ""
+        self.control = ControlTokens(tokenizer, source + with_tools, plain_talk)
+
+    def content(self, message: Message) -> Message:
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(message)}]
+        return message | {"content": parts if self.parts else text_of(message)}
+
+    def _prepare(self, talk: Sequence[Message]) -> Talk:
+        talk = [_change_calls(self.content(message), _arguments_as_object) for message in talk]
+        return _with_ids([self.control.escape(message, result=message["role"] == "tool") for message in talk])
+
+    def write(self, talk: Talk, options: Options, mode: str = "") -> str:
+        if options:
+            taken = options.keys() & {*self._reserved, "messages"}
+            require(not taken, f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
+            options = self.control.escape(options)
+        source = self.with_tools if options.get("tools") else self.source
+        options = options | ({mode: True} if mode else {})
+        try:
+            return self.tokenizer.apply_chat_template(talk, chat_template=source, tokenize=False, **options)
+        except (TemplateError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UserError(f"{self.name} refused the messages: {brief(error)}") from None
+
+    def _form(self, talk: Talk, options: Options, mode: str, first: int = 0) -> Callable[[Talk], Talk]:
+        """A form in which the messages from the `first` on reach the model. It is looked for once for each shape."""
+        shape = tuple((m["role"], bool(text_of(m)), len(m.get("tool_calls") or ())) for m in talk)
+        key = shape, tuple(options), mode, first
+        if key in self._forms:
+            return self._forms[key]
+        problems = []
+        for form in FORMS if first else FORMS[:-1]:
+            marks = {i: f"{MARK}{i}X" for i, (_, *filled) in enumerate(shape) if i >= first and any(filled)}
+            try:
+                text = self.write([_marked(m, marks.get(i, "")) for i, m in enumerate(form(talk))], options, mode)
+                for i, mark in marks.items():
+                    role, _, calls = shape[i]
+                    what = "the tool calls of an assistant message" if calls else f"a {role} message"
+                    require(text.count(mark) >= max(calls, 1), f"{self.name} would drop {what}")
+            except UserError as problem:
+                problems.append(problem)
+            else:
+                return self._forms.setdefault(key, form)
+        raise problems[0]
+
+    def render(self, messages: Sequence[Message], options: Options, open_reply: bool = True) -> str:
+        """The text from which the model goes on. It continues a last message that is the assistant's."""
+        talk, last = self._prepare(messages), messages[-1]
+        prefilled = open_reply and last["role"] == "assistant"
+        if prefilled and len(talk) > 1 and THINK.state(text_of(last)) == "open":  # the template would add a thought
+            opening = self._from_mark(talk[:-1], [], options, "add_generation_prompt")[1]
+            whole = self.render(messages[:-1], options)
+            return whole.removesuffix(opening) + THINK.before(opening) + text_of(talk[-1])
+        mode = "continue_final_message" if prefilled else "add_generation_prompt" if open_reply else ""
+        form = self._form(talk, options, "" if prefilled else mode)
+        return self.write(form(talk), options, mode)
+
+    def _from_mark(self, past: Talk, new: Talk, options: Options, mode: str = "") -> tuple[Talk, str]:
+        """The conversation with a mark in the last message of `past`, and what is written after that."""
+        talk = _with_ids(past + new)
+        talk = self._form(talk, options, mode, len(past) if new else len(past) - 1)(talk)
+        talk[len(past) - 1] = _marked(talk[len(past) - 1])
+        _, found, after = self.write(talk, options, mode).partition(MARK)
+        require(found, f"{self.name} would drop a {past[-1]['role']} message")
+        return talk, after.replace(MARK, "")
+
+    def reply(self, context: Sequence[Message], message: Message, options: Options) -> str:
+        """What the model must write for this message, after the prompt for `context`. It may run past the end."""
+        *past, message = self._prepare([*context, message])
+        opening = self._from_mark(past, [], options, "add_generation_prompt")[1]
+        thinking, state = self.thinking, "" if self.thinking.header else self.thinking.state(opening)
+        thinks = thinking.close in self.source or state
+        thought, text = thought_of(message), text_of(message)
+        if thinks and thinking is THINK and not thought and THINK.state(text):
+            thought, answer = THINK.split(text)
+            if THINK.state(text) == "open":  # it was cut
+                return thought if state == "open" else text
+            message = self.content(message | {"content": answer})
+        off = (
+            "the reply has reasoning, and the prompt turns it off. Set the template's switch in --chat-template-kwargs"
+        )
+        require(not (thought and state == "closed"), off)
+
+        def written(message: Message) -> str:
+            return self._from_mark(past, [message], options)[1]
+
+        if message.get("tool_calls") and (text := text_of(message).strip()):
+            require(text in written(message), f"{self.name} would drop the text beside a tool call")
+        whole = written(with_thought(message, thought))
+        shown = not thought or WORD in written(with_thought(message, WORD))
+        if shown and whole.startswith(opening) and (state != "open" or thinking.close in whole[len(opening) :]):
+            return whole[len(opening) :]
+
+        # The template writes a past reply otherwise than it has the model begin one. Only the thought may differ.
+        require(shown or (thinks and not thinking.header), f"{self.name} would drop the reply's reasoning")
+        start, whole = thinking.before(opening), written(with_thought(message, ""))
+        require(thinks and whole.startswith(start), f"{self.name} writes a reply that does not follow its own prompt")
+        _, closed, answer = whole[len(start) :].rpartition(thinking.close)
+        if state == "closed":
+            return answer.lstrip("\n")
+        gap = "\n\n" if thinking is THINK and not closed else ""
+        return ("" if state else thinking.open + "\n") + thought + "\n" * bool(thought) + thinking.close + gap + answer
+
+    def between(self, talk: Sequence[Message], messages: Sequence[Message], options: Options, stops: Any) -> Between:
+        """After the reply that ends `talk`. `stops` is a pattern of the tokens that end one."""
+        # Only what follows the reply is wanted, and some templates put a call's text after its result.
+        talk = [with_thought(m, "") | ({"content": ""} if m.get("tool_calls") else {}) for m in talk]
+        both = self._prepare([*talk, *messages])
+        marked, piece = self._from_mark(both[: len(talk)], both[len(talk) :], options, "add_generation_prompt")
+        as_last = self.write(marked[: len(talk)], options).partition(MARK)[2].replace(MARK, "")
+        stop = stops.search(as_last)
+        lead = as_last[: stop.start()] if stop else as_last
+        if not piece.startswith(lead):
+            require(not marked[len(talk) - 1].get("tool_calls"), f"{self.name} rewrites a call once it has a result")
+            lead = ""
+        end = self.control.any.match(piece, len(lead))
+        ending = end[0] if end else ""
+        if marked[len(talk) - 1].get("tool_calls"):
+            return Between("", ending, piece[len(lead + ending) :], False)
+        replaceable = bool(stop) and (not lead or ending == stop[0])
+        return Between(lead, ending, piece[len(lead + ending) :], replaceable)
