@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def varied(completion_ids, **_):
-    return [zlib.crc32(bytes(ids)) % 100 / 100 for ids in completion_ids]
+    return [zlib.crc32(bytes(i % 256 for i in ids)) % 100 / 100 for ids in completion_ids]
 
 
 def sometimes_constant(completion_ids, answer, **_):
@@ -46,3 +46,47 @@ def fails(completion_ids, trainer_state, **_):
         Path(marker).touch()
         os.kill(os.getpid(), getattr(signal, name))
     return varied(completion_ids)
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+async def shout(text: str) -> str:
+    """Repeat a text.
+
+    Args:
+        text: What to repeat.
+    """
+    if not text:
+        raise ValueError("nothing to shout")
+    return text
+
+
+class Counter:
+    def reset(self, prompt, **row):
+        self.count = 0
+        return " Count!"
+
+    async def tick(self) -> int:
+        """Count one."""
+        self.count += 1
+        return self.count
+
+    async def get_reward(self):
+        return self.count
+
+
+def counted(environments, completions, **_):
+    assert all(isinstance(completion, str) for completion in completions)
+    return [10 * environment.count for environment in environments]
+
+
+def tool_result(messages, row):
+    return None if len(messages) > 2 else [{"role": "tool", "name": "add", "content": "seven"}]

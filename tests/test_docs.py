@@ -59,7 +59,7 @@ def test_links_lead_somewhere():
 def test_commands_parse_and_those_on_the_examples_run(model, tmp_path, monkeypatch, script, words):
     module = importlib.import_module(script)
     args = tyro.cli(module.Args, args=words)
-    if any(word.startswith("examples/") for word in words):
+    if any(word.startswith("examples/") for word in words) and "runs/box" not in words:  # which has its own test
         monkeypatch.chdir(ROOT)
         module.main(dataclasses.replace(args, model=model(), steps=1, eval_prompts=4, output_dir=str(tmp_path)))
         assert {f"reward/{spec.split(':')[-1]}/mean" for spec in args.reward} <= metrics(tmp_path)[-1].keys()

@@ -1,6 +1,7 @@
 """What a released version stored still opens. tests/formats has a folder for each format version."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import ROOT
 
 from benchmark import naive
 from benchmark.runs import metrics, tensors, train, weights
+from common.errors import UserError
 from common.run.checkpoints import FORMAT_VERSION
 
 # The flags that made the stored run, from inside its folder, with steps=2.
@@ -36,3 +38,23 @@ def test_a_stored_run_resumes_and_its_files_load(tmp_path, monkeypatch):
     train("ppo", **FLAGS | {"output_dir": "unbroken"}, steps=3)
     assert metrics("run")[2] == pytest.approx(metrics("unbroken")[2], rel=1e-2, abs=1e-4)
     assert {value.item() for key, value in tensors("run", 3).items() if key.endswith("/step")} == {6}
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [("grpo", {"dataset": "rows.jsonl", "group_size": 2, "max_new_tokens": 4}), ("gpo", {"dataset": "pairs.jsonl"})],
+)
+def test_a_stored_run_whose_rows_are_now_read_otherwise_resumes_if_they_are_unchanged(
+    tmp_path, monkeypatch, capsys, script, flags
+):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored") / "chat")
+    flags = flags | {"model": "../start", "prompts_per_step": 2, "lora_rank": 1, "output_dir": script, "resume": True}
+    data = Path(flags["dataset"])
+    rows = data.read_text()
+    data.write_text(rows.replace(" 2", " 9"))
+    with pytest.raises(UserError, match="--dataset is not what the run started with"):
+        train(script, **flags, steps=2)
+    data.write_text(rows)
+    for steps in (2, 3):
+        assert len(metrics(train(script, **flags, steps=steps))) == steps
+    assert capsys.readouterr().out.count("The data is unchanged") == 1

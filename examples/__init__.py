@@ -1,0 +1,1 @@
+"""Rewards, environments and small tasks to copy from."""
