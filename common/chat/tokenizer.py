@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
 from common.chat import turns
+from common.chat.calls import Syntax
 from common.chat.control import BREAK, TAGS
 from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
 from common.chat.messages import text_of
@@ -64,7 +65,7 @@ class Tokenizer:
         self._processor_template = processor_template(source) if self.reads_images else None
         self.templated = chat_template and bool(self._processor_template or self.inner.chat_template)
         self.template = self._load_template(now or datetime.now()) if self.templated else None
-        self.calls: turns.CallReader | None = None  # set once the run has tools
+        self.calls: Syntax | None = None  # set once the run has tools
 
         added = self.inner.added_tokens_decoder.items()
         self._hidden = {i for i, token in added if token.special and not TAGS.fullmatch(token.content)}
@@ -74,7 +75,8 @@ class Tokenizer:
                 self.stop_at_end_of({"role": "assistant", "content": WORD}, {})
 
     def _load_template(self, now: datetime) -> Template:
-        sources = [self._processor_template or self.inner.get_chat_template(tools=tools) for tools in (None, [{}])]
+        own = self.inner.get_chat_template
+        sources = [self._processor_template] * 2 if self._processor_template else [own(), own(tools=[{}])]
         plain, with_tools = (stop_clock(source, now) for source in sources)
         return Template(self.inner, self.source.name, plain, with_tools, parts=self.reads_images)
 

@@ -1,10 +1,10 @@
 """The tokens of a turn: a sampled reply as a message, a stored one as ids, and the ids between two replies."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from common.chat.calls import SYNTAXES, Call, Schemas
+from common.chat.calls import SYNTAXES, Schemas
 from common.chat.messages import as_messages, joined, text_of, with_system
 from common.chat.reasoning import THINK, thought_of, with_thought
 from common.chat.template import WORD
@@ -13,8 +13,6 @@ from common.errors import UserError, require
 
 if TYPE_CHECKING:
     from common.chat.tokenizer import Tokenizer
-
-CallReader = Callable[[str, Schemas], tuple[list[Call], str]]
 
 
 def _conversation(episode: Episode) -> list[Message]:

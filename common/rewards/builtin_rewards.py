@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from common.chat.messages import as_messages
 from common.chat.reasoning import THINK
 from common.data import answers
 from common.episodes import Message
@@ -23,10 +24,7 @@ def _whole_replies(conversation: Conversations, prompt_text: Sequence[str]) -> l
     """With the tag of a thought that the chat template opened."""
     replies = _replies(conversation)
     opened = [text.rstrip().endswith(THINK.open) for text in prompt_text] or [False] * len(replies)
-    return [
-        THINK.open * (yes and not reply.lstrip().startswith(THINK.open)) + reply
-        for reply, yes in zip(replies, opened, strict=True)
-    ]
+    return [THINK.open * yes + reply for reply, yes in zip(replies, opened, strict=True)]
 
 
 def _answers(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
@@ -53,10 +51,12 @@ def finished_answer(
     return [score * done for score, done in zip(answer(conversation, gold_answer, prompt_text), finished, strict=True)]
 
 
-def think_format(conversation: Conversations, prompt_text: list[str]) -> list[float]:
+def think_format(conversation: Conversations, prompt_text: list[str], prompts: Sequence[Any] = ()) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>` and nothing else. The prompt may have opened the first tag."""
     scores = []
-    for reply in _whole_replies(conversation, prompt_text):
+    for i, reply in enumerate(_whole_replies(conversation, prompt_text)):
+        if prompts and as_messages(prompts[i])[-1]["role"] == "assistant":  # the row's own tag is in the reply already
+            reply = reply.replace(THINK.open * 2, THINK.open, 1)
         parts = re.split(r"(</?think>|</?answer>)", reply)
         in_order = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]
         scores.append(float(in_order and not "".join(parts[0::4]).strip()))
