@@ -33,7 +33,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from common import Group, Meter, OfflineFlags, OfflineTask, Run, check_sharding, launch, ranks, show_memory, timed
 from common.episodes import Episode, token_owners
 from common.errors import require
-from common.flags import Fixed, NonNegative, Positive
+from common.flags import Fixed, NonNegative, Positive, Seed
 from common.policy import Policy, Scorer, Settings
 
 
@@ -49,7 +49,7 @@ class Args(OfflineFlags):
     # Data
     prompts_per_step: Positive[int] = 8  # groups, over all ranks
     max_new_tokens: Positive[int] = 1024  # longer completions are cut, and get no end token
-    seed: Fixed[NonNegative[int]] = 0  # decides the order of the groups
+    seed: Fixed[Seed] = 0  # decides the order of the groups
 
     # Training
     steps: NonNegative[int] = 30  # batches in the whole run; 0 only evaluates

@@ -33,7 +33,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.flags import AtMostOne, Fixed, NonNegative, Positive
+from common.flags import AtMostOne, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
 from common.policy import Policy, Scorer, Settings
 from common.task import Task, new_episodes
 
@@ -45,7 +45,7 @@ class Args(OnlineFlags):
     """Train a language model with GRPO."""
 
     # The paper
-    group_size: Positive[int] = 8  # completions for each prompt
+    group_size: GroupSize = 8  # completions for each prompt
     clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
     kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
@@ -69,10 +69,10 @@ class Args(OnlineFlags):
     max_new_tokens: Positive[int | None] = None  # in one turn; by default 256, or the built-in task's
     temperature: Positive[float] = 1.0  # divides the logits, in sampling and in training
     top_k: NonNegative[int] = 0  # sample among this many likeliest tokens; 0 keeps all
-    top_p: Positive[AtMostOne[float]] = 1.0  # sample among the likeliest tokens that hold this much probability
+    top_p: Probability = 1.0  # sample among the likeliest tokens that hold this much probability
     sample_rows: Positive[int] = 256  # the most completions that a rank samples at once
     eval_greedy: bool = False  # evaluate with the likeliest tokens instead of samples
-    seed: Fixed[NonNegative[int]] = 0  # decides the order of prompts and every sample
+    seed: Fixed[Seed] = 0  # decides the order of prompts and every sample
 
     # Training
     steps: NonNegative[int] = 40  # rollouts in the whole run; 0 only evaluates

@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.flags import AtMostOne, Fixed, NonNegative, Positive
+from common.flags import AtMostOne, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
 from common.policy import Policy, Scorer, Settings
 from common.task import Task, new_episodes
 
@@ -57,7 +57,7 @@ class Args(OnlineFlags):
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
 
     # Later variants
-    group_size: Positive[int] = 8  # completions for each prompt
+    group_size: GroupSize = 8  # completions for each prompt
     kl_target: Positive[float | None] = None  # adapt the KL's weight until a completion's summed KL is this
     kl_horizon: Positive[int] = 10_000  # completions over which the weight adapts
     truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
@@ -71,10 +71,10 @@ class Args(OnlineFlags):
     max_new_tokens: Positive[int | None] = None  # in one turn; by default 256, or the built-in task's
     temperature: Positive[float] = 1.0  # divides the logits, in sampling and in training
     top_k: NonNegative[int] = 0  # sample among this many likeliest tokens; 0 keeps all
-    top_p: Positive[AtMostOne[float]] = 1.0  # sample among the likeliest tokens that hold this much probability
+    top_p: Probability = 1.0  # sample among the likeliest tokens that hold this much probability
     sample_rows: Positive[int] = 256  # the most completions that a rank samples at once
     eval_greedy: bool = False  # evaluate with the likeliest tokens instead of samples
-    seed: Fixed[NonNegative[int]] = 0  # decides the order of prompts and every sample
+    seed: Fixed[Seed] = 0  # decides the order of prompts and every sample
 
     # Training
     steps: NonNegative[int] = 30  # rollouts in the whole run; 0 only evaluates

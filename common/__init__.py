@@ -13,7 +13,7 @@ The rest serves them. A line imports only from the lines below it, and from thos
     task.py  policy.py
     rewards/  data/  sampling/          reward functions; files to prompts; seeded draws and the sampler
     chat/  models/  kernels/            text to tokens and back; loading and passes; log-probs and attention
-    console.py  flags.py  episodes.py  lazy.py  ranks.py  errors.py
+    console.py  flags.py  episodes.py  lazy.py  ranks.py  interrupts.py  errors.py
 
 Scripts and forks may use the files of this folder, and the names below. Whatever else the packages hold is private.
 """

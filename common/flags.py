@@ -24,6 +24,9 @@ class Range:
 NonNegative = Annotated[T, Range(lambda x: 0 <= x < math.inf, "finite and not negative")]
 Positive = Annotated[NonNegative[T], Range(lambda x: x > 0, "greater than 0")]
 AtMostOne = Annotated[NonNegative[T], Range(lambda x: x <= 1, "at most 1")]
+GroupSize = Annotated[Positive[int], Range(lambda x: x <= 2**16, "at most 65,536")]
+Seed = Annotated[NonNegative[int], Range(lambda x: x < 2**64, "below 2**64")]
+Probability = Annotated[Positive[AtMostOne[float]], Range(lambda x: x >= 1e-30, "at least 1e-30")]  # or it rounds to 0
 Fixed = Annotated[T, "fixed"]  # a checkpoint means nothing under another value
 
 

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from common.errors import require
+from common.interrupts import Interrupted
 
 T = TypeVar("T")
 # Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
@@ -126,13 +127,14 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def gather(items: list[T]) -> list[T]:
-    """Every rank's items in rank order, on every rank."""
-    if world_size() == 1:
-        return items
-    lists: list[Any] = [None] * world_size()
-    with _no_garbage_collection():
-        dist.all_gather_object(lists, items)
+def gather(items: list[T] | None) -> list[T]:
+    """Every rank's items in rank order, on every rank. A rank that was interrupted passes None, and so are all."""
+    lists: list[Any] = [items] * world_size()
+    if world_size() > 1:
+        with _no_garbage_collection():
+            dist.all_gather_object(lists, items)
+    if None in lists:
+        raise Interrupted(shared=True)
     return [item for theirs in lists for item in theirs]
 
 

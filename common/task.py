@@ -11,8 +11,16 @@ from common.chat.tokenizer import Tokenizer
 from common.chat.tools import environment_class
 from common.chat.turns import enable_calls
 from common.data import builtin_tasks
-from common.data.format1 import Fingerprint
-from common.data.prompts import DataFlags, Order, PromptFormat, fingerprint, held_out_sources, load_prompts
+from common.data.prompts import (
+    DataFlags,
+    Fingerprint,
+    Order,
+    PromptFormat,
+    fingerprint,
+    held_out_sources,
+    load_prompts,
+    warn_of_symbolic_golds,
+)
 from common.episodes import Episode, Prompt
 from common.errors import located, require
 from common.flags import Positive
@@ -25,6 +33,7 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
     answer_column: str | None = None  # dotted path of the gold answer
     reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
     reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
+    conversational: bool = False  # rewards get messages even where a row's prompt is text
     tools: tuple[str, ...] = ()  # file.py:function for each tool that the policy may call
     env: str | None = None  # file.py:Class whose methods are tools, or file.py:function that answers each turn
     max_turns: Positive[int] = 4  # the most turns of the policy, with tools or an environment
@@ -76,11 +85,12 @@ class Task:
         steps: int = 0,
         precision: str = "auto",
         tools: Sequence[str] = (),
+        conversational: bool = False,
     ) -> None:
         talks = bool(env or tools)
         self.tokenizer, self.steps = form.tokenizer, steps
         self.max_tokens = max_new_tokens * (max_turns if talks else 1)  # the most that the policy can choose
-        self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision)
+        self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
         self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens, tools) if talks else None
         if self.environment and (schemas := self.environment.tools.schemas):
             enable_calls(form.tokenizer, schemas, form.options)
@@ -100,6 +110,8 @@ class Task:
         prompts = self.train + self.held_out
         self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
         form.show(self.train[0])
+        if {"answer", "strict_answer", "finished_answer"} & {*reward} and "math_verify" not in reward:
+            warn_of_symbolic_golds(self.train)
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
         self.has_images = any(prompt.images for prompt in prompts)
@@ -119,6 +131,7 @@ class Task:
             reward_weights=args.reward_weights,
             env=args.env,
             tools=args.tools,
+            conversational=args.conversational,
             max_turns=args.max_turns,
             precision=args.precision,
             max_new_tokens=max_new_tokens,
@@ -128,6 +141,7 @@ class Task:
 
     def next_prompts(self, count: int) -> list[Prompt]:
         self.order.size = len(self.train)  # a checkpoint of an earlier release may have kept other rows
+        self.rewards.epoch = self.order.position / self.order.size
         return [self.train[i] for i in self.order.take(count)]
 
     def begin(self, episodes: list[Episode]) -> list[Episode]:

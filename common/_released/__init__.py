@@ -16,7 +16,7 @@ from common.console import say
 from common.data.answers import matches_only_as_text
 from common.episodes import Episode
 from common.errors import require
-from common.flags import AtMostOne, NonNegative, Positive, check_ranges
+from common.flags import AtMostOne, GroupSize, NonNegative, Positive, Probability, Seed, check_ranges
 from common.run import values
 from common.run.flags import OnlineFlags, check_sharding
 from common.run.lifecycle import Origin, Run
@@ -43,6 +43,7 @@ MOVED_NAMES = {
     ),
     ("data", "errors"): "located",
     ("data.answers", "_released"): "is_doubtful",
+    ("data.answers", "data.arithmetic"): "MAX_EXPRESSION_CHARS arithmetic",
     ("data.columns", "chat.messages"): "as_content as_messages from_json",
     ("kernels.attention", "models.patches"): "install",
     ("kernels.cpu.linear", "models.patches"): "halve_weights reroute",
@@ -75,6 +76,7 @@ def check_flags(flags: dict[str, Any]) -> None:
     ranges: list[Any] = [(NON_NEGATIVE, NonNegative), (POSITIVE, Positive), (AT_MOST_ONE, AtMostOne)]
     for names, kind in ranges:
         check_ranges(make_dataclass("Args", [(name, kind[float]) for name in sorted(names)]), flags)
+    check_ranges(make_dataclass("Args", [("group_size", GroupSize), ("seed", Seed), ("top_p", Probability)]), flags)
     OnlineFlags(**{flag.name: flags[flag.name] for flag in fields(OnlineFlags) if flag.name in flags}).check()
     get = flags.get
     check_sharding(get("parallel", "ddp"), get("shard_size"), get("cpu_offload", False), get("load_in_4bit", False))

@@ -1,6 +1,7 @@
 """Multi-turn episodes: tools answer the policy's calls, and a user's function its other turns."""
 
 import copy
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,8 @@ from common.chat.tools import Tools, environment_class
 from common.chat.user_code import call_all, load_function
 from common.episodes import Episode
 from common.errors import located, require
+
+MAX_ANSWER_CHARS = 2**20
 
 
 class Environment:
@@ -47,7 +50,17 @@ class Environment:
             messages = as_messages(as_content([result] if isinstance(result, dict) else result))
             valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
             require(valid, "return None, or text messages that are not the assistant's")
+        text = "".join(message["content"] for message in messages)
+        if len(text) > MAX_ANSWER_CHARS and not self.function:  # like any result that does not fit, but quickly
+            episode.finished = False
+            return False
         with located(f"{self.name} gave an answer that the model cannot be shown"):
+            require(
+                len(text) <= MAX_ANSWER_CHARS, f"it has {len(text):,} characters, and at most {MAX_ANSWER_CHARS:,} fit"
+            )
+            require(
+                not re.search("[\ud800-\udfff]", text), "it holds half of a surrogate pair, which is not a character"
+            )
             ids = self.tokenizer.between_turns(episode, messages)
         episode.finished = False
         if len(episode.sequence) + len(ids) + self.max_new_tokens > self.tokenizer.source.context:

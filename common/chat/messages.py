@@ -1,11 +1,15 @@
 """Text or messages, as rows and users' functions give them."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from common.episodes import Message
 from common.errors import UserError, brief, require
+
+SPEAKERS = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(("gpt", "assistant", "chatgpt", "bot"), "assistant")
+SPEAKERS |= {"system": "system", "observation": "tool", "tool": "tool"}
 
 
 def text_of(message: Message) -> str:
@@ -45,16 +49,37 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
 
 
+def _from_sharegpt(message: Any) -> Any:
+    if not (isinstance(message, dict) and message.keys() >= {"from", "value"}):
+        return message
+    role = SPEAKERS.get(str(message["from"]).casefold())
+    require(role, f"a message is from {brief(message['from'], 40)}, and not one of {', '.join(SPEAKERS)}")
+    return {"role": role, "content": message["value"]}
+
+
+def from_transcript(content: str | list[Message]) -> str | list[Message]:
+    """The turns of a text that goes `Human: ...`, a blank line, `Assistant: ...`. An empty last one is the reply's."""
+    if not (isinstance(content, str) and re.match(r"\s*Human:", content) and "\n\nAssistant:" in content):
+        return content
+    _, *parts = re.split(r"\n\n(Human|Assistant):", "\n\n" + content.lstrip())
+    turns = [
+        {"role": SPEAKERS[who.lower()], "content": text.strip()}
+        for who, text in zip(parts[::2], parts[1::2], strict=True)
+    ]
+    return turns if turns[-1]["content"] else turns[:-1]
+
+
 def as_content(value: Any) -> str | list[Message]:
     """A cell as text or as a checked list of messages."""
-    if isinstance(value, str) and '"role"' in value:
+    if isinstance(value, str) and ('"role"' in value or ('"from"' in value and '"value"' in value)):
         value = from_json(value)
     if value is None or isinstance(value, str | int | float):
         return "" if value is None else str(value)
+    value = [value] if isinstance(value, dict) else value
     shape = "expected text, or a list of messages that each have a role and a content"
     require(isinstance(value, list), f"{shape}, not {brief(value, 80)}")
     messages = []
-    for message in value:
+    for message in map(_from_sharegpt, value):
         content = message.get("content") if isinstance(message, dict) else None
         parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
         calls = message.get("tool_calls") if isinstance(message, dict) else None

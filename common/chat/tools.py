@@ -90,7 +90,6 @@ class Tools:
             for functions in [self._functions | _methods(instance)]
             for call in own
         ]
-        results = iter(call_all(attempts))
-        return [
-            [{"role": "tool", "name": call["name"], "content": str(next(results))} for call in own] for own in calls
-        ]
+        # The model can put half of a surrogate pair into a call, and a tool may hand it back.
+        results = (str(result).encode(errors="replace").decode() for result in call_all(attempts))
+        return [[{"role": "tool", "name": call["name"], "content": next(results)} for call in own] for own in calls]

@@ -1,19 +1,30 @@
-"""Load and call the functions that users name as `file.py:function`."""
+"""Load and call the functions that users name as `file.py:function`, so that none can wreck the run."""
 
 import asyncio
+import atexit
 import hashlib
 import importlib.util
 import inspect
+import os
+import shutil
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from common import interrupts, ranks
+from common.console import printable
 from common.errors import UserCodeError, UserError, brief, require
+
+PATIENCE = 30.0  # seconds before a call is named as slow
+_folders: dict[str, str] = {}  # the run's working folder: the one that users' code has changed to
 
 
 def _blame(what: str, error: BaseException) -> UserCodeError:
@@ -26,25 +37,64 @@ def _blame(what: str, error: BaseException) -> UserCodeError:
     return failure
 
 
+@contextmanager
+def _contained(running: Callable[[], str]) -> Iterator[None]:
+    """Users' code has its own working folder, is named if it takes long, and gives way to a signal."""
+
+    def notice() -> None:
+        text = f"{running()} has not returned after {PATIENCE:.0f} seconds, on rank {ranks.rank()}. Still waiting."
+        print(printable(text), file=sys.stderr, flush=True)
+
+    home, timer = os.getcwd(), threading.Timer(PATIENCE, notice)
+    timer.daemon = True
+    timer.start()
+    try:
+        if os.path.isdir(_folders.get(home, "")):
+            os.chdir(_folders[home])
+        with interrupts.anywhere():
+            yield
+    finally:
+        timer.cancel()
+        with suppress(FileNotFoundError):  # a temporary folder may be gone
+            _folders[home] = os.getcwd()
+        os.chdir(home)
+
+
+@cache
+def _stubs() -> Path:
+    """A spawned process finds a function by its module's name, so each user's file has a stub of that name here."""
+    folder = tempfile.mkdtemp(prefix="plainrl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    sys.path.append(folder)
+    return Path(folder)
+
+
 @cache
 def _import(path: Path) -> ModuleType:
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # cannot hide a real module
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # cannot hide a real module
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # the file may import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise _blame(f"Importing {path}", error)  # noqa: B904
+    stub = f"import sys, importlib.util as u\nspec = u.spec_from_file_location(__name__, {str(path)!a})\n"
+    stub += "module = sys.modules[__name__] = u.module_from_spec(spec)\nspec.loader.exec_module(module)\n"
+    (_stubs() / f"{name}.py").write_text(stub)
+    call_all([(f"Importing {path}", partial(spec.loader.exec_module, module))])
     return module
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
-    require(file.endswith(".py") and name, f"{spec} must have the form file.py:function.")
-    require(Path(file).expanduser().is_file(), f"The file {file} does not exist.")
-    module = _import(Path(file).expanduser().resolve())
+    is_module = not file.endswith(".py") and all(part.isidentifier() for part in file.split("."))
+    require((is_module or file.endswith(".py")) and name, f"{spec} must have the form file.py:function.")
+    if is_module:
+        try:
+            module = importlib.import_module(file)
+        except ImportError as error:
+            raise UserError(f"Cannot import {file}: {brief(error)}. A file is named as file.py:function.") from None
+    else:
+        require(Path(file).expanduser().is_file(), f"The file {file} does not exist.")
+        module = _import(Path(file).expanduser().resolve())
     if not callable(function := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UserError(f"{file} has no function {name!r}. It defines: {', '.join(own) or 'nothing'}.")
@@ -59,26 +109,34 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def call_all(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
     """The results of (description, function) pairs. Plain functions run in turn, async ones concurrently."""
+    results: list[Any] = []
+    running: dict[int, str] = {}
 
-    async def finish(what: str, result: Any) -> Any:
+    async def finish(number: int) -> None:
         try:
-            return await result if inspect.isawaitable(result) else result
-        except Exception as error:
-            return _blame(what, error)
+            results[number] = await results[number]
+        except (Exception, SystemExit) as error:
+            results[number] = _blame(running[number], error)
+        del running[number]
 
-    async def finish_all() -> list[Any]:
-        return await asyncio.gather(*(finish(what, result) for (what, _), result in zip(calls, results, strict=True)))
+    async def finish_all() -> None:
+        await asyncio.gather(*map(finish, list(running)))
 
-    results = []
-    for what, function in calls:
-        try:
-            results.append(function())  # outside the loop, in case it starts one of its own
-        except (UserError, torch.OutOfMemoryError):
-            raise  # these have messages of their own
-        except Exception as error:
-            raise _blame(what, error)  # noqa: B904
-    if any(inspect.isawaitable(result) for result in results):
-        results = _loop().run_until_complete(finish_all())
+    if not calls:
+        return results
+    with _contained(lambda: [calls[0][0], *running.values()][-1]):
+        for number, (what, function) in enumerate(calls):
+            running[number] = what
+            try:
+                results.append(function())  # outside the loop, in case it starts one of its own
+            except (UserError, torch.OutOfMemoryError):
+                raise  # these have messages of their own
+            except (Exception, SystemExit) as error:
+                raise _blame(what, error)  # noqa: B904
+            if not inspect.isawaitable(results[-1]):
+                del running[number]
+        if running:
+            _loop().run_until_complete(finish_all())
     for result in results:
         if isinstance(result, UserCodeError):
             raise result

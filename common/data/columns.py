@@ -4,17 +4,37 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
-from common.chat.messages import as_content, from_json, text_of
+from common.chat.messages import as_content, from_json, from_transcript, text_of
 from common.data.answers import gold_answer
-from common.data.readers import Row, normal
+from common.data.readers import NO_HEADER, Row, normal
 from common.episodes import Message
 from common.errors import UserError, brief, require
 
-PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", "conversations", "instruction")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
-_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
+# Columns that often hold a part of the question, before it and after it.
+PASSAGES = {
+    "body",
+    "context",
+    "passage",
+    "story",
+    "article",
+    "paragraph",
+    "premise",
+    "table",
+    "document",
+    "instruction",
+}
+CHOICES = {"choices", "options", "endings", "candidates", "answer_choices", "mc1_targets"}
+OTHER_PARTS = {"input", "hypothesis", *"abcde"}
+# Long text in these is no part of it.
+_NOT_ASKED = re.compile(
+    r"answer|solution|target|truth|rational|expla|reason|respon|output|complet|chosen|reject|reward|system|tool|kwargs|image|source|meta|extra|label"
+)
+FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
 _MISSING = object()
 _normal = lru_cache(maxsize=4096)(normal)
 
@@ -47,53 +67,110 @@ def first_present(row: Row, paths: Sequence[str]) -> str | None:
 
 
 def template_fields(template: str | None) -> list[str]:
-    return [name for name in _FIELD.findall(template or "") if name]
+    return [name for name in FIELD.findall(template or "") if name]
+
+
+def _laid_out(value: Any, lettered: bool = False) -> str:
+    """A cell for a reader. Choices get letters, unless they have their own."""
+    value = from_json(value) if lettered else value
+    if isinstance(value, dict):
+        labelled = isinstance(value.get("label"), list) and isinstance(value.get("text"), list)
+        pairs = zip(value["label"], value["text"], strict=False) if labelled else value.items()
+        return "\n".join(f"{key}{'.' if lettered else ':'} {_laid_out(x)}" for key, x in pairs if x is not None)
+    if not isinstance(value, list):
+        return "" if value is None else str(value)
+    items = [*map(_laid_out, value)]
+    if lettered and len(items) <= 26 and not all(re.match(r"\(?[A-Za-z] ?[).:]", item) for item in items):
+        return "\n".join(f"{letter}. {item}" for letter, item in zip(ascii_uppercase, items, strict=False))
+    return f"[{', '.join(items)}]" if all(isinstance(x, int | float) for x in value) else "\n".join(items)
 
 
 def fill(template: str, row: Row) -> str | list[Message]:
     """Put cells in the places of `{column}`, in one pass, so that braces in a cell stay text."""
-    if (match := _FIELD.fullmatch(template)) and match[1]:
+    if (match := FIELD.fullmatch(template)) and match[1]:
         return as_content(cell(row, match[1]))
 
     def replace(field: re.Match[str]) -> str:
         if not field[1]:
             return field[0][0]
         value = cell(row, field[1])
-        talk = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        talk = isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value)
         require(
             not talk,
             f"the column {field[1]!r} holds messages, so --prompt can only be {field[0]!r}. Use --system-prompt",
         )
-        return "" if value is None else str(value)
+        return _laid_out(value, lettered=normal(field[1]) in CHOICES)
 
-    return _FIELD.sub(replace, template)
+    return FIELD.sub(replace, template)
+
+
+def _follows(name: str) -> bool:
+    return name in CHOICES | OTHER_PARTS or name.startswith(("option", "choice"))
 
 
 class Columns:
     """The columns of one source, chosen from its first row unless flags name them."""
 
-    def __init__(self, row: Row, template: str | None, answer: str | None) -> None:
-        self.template = template
+    def __init__(self, row: Row, template: str | None, answer: str | None, transcripts: bool = False) -> None:
+        """With `transcripts`, text of the form `Human: ... Assistant: ...` becomes messages."""
+        self.template, self.transcripts = template, transcripts
         self.prompt = first_present(row, PROMPT_COLUMNS)
-        self.answer = answer or first_present(row, ANSWER_COLUMNS)
+        self.alpaca = not template and self.prompt == "instruction"
+        self.answer = answer or first_present(row, (*ANSWER_COLUMNS, *("output",) * self.alpaca))
+        self.choices = next((name for name in template_fields(template) if normal(name) in CHOICES), None)
         if not (template or self.prompt):
-            raise UserError(
-                f'no usual prompt column is among {brief(list(row))}. Pass a template: --prompt "Solve: {{column}}"'
-            )
+            table = f". {NO_HEADER}" if all(isinstance(value, str) for value in row.values()) else ""
+            fix = f'Pass a template: --prompt "Solve: {{column}}"{table}'
+            raise UserError(f"no usual prompt column is among {brief(list(row))}. {fix}")
 
     def __str__(self) -> str:
-        gold = self.answer or ("the last assistant message" if self.prompt == "messages" else "no column")
-        return f"prompt from {self.template or self.prompt!r}, gold answer from {gold}"
+        talks = self.prompt in ("messages", "conversations")
+        gold = self.answer or ("the last assistant message" if talks else "no column")
+        return f"prompt from {self.template or self.prompt!r}{' and any input' * self.alpaca}, gold answer from {gold}"
 
     def read(self, row: Row) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""
         content = fill(self.template, row) if self.template else as_content(cell(row, str(self.prompt)))
+        if self.alpaca and isinstance(content, str) and (more := _laid_out(cell(row, "input", None))).strip():
+            content = f"{content}\n\n{more}"
+        content = from_transcript(content) if self.transcripts else content
         gold = cell(row, self.answer) if self.answer else None
         # In a `prompt` column, a last assistant message is a start for the reply. Elsewhere it is the answer.
         prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
         if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
             content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
+        choices = from_json(cell(row, self.choices)) if self.choices else None
+        if isinstance(choices, list) and type(gold) is int:  # a choice's number, where the model is shown letters
+            fix = "Give the choices' letters instead"
+            require(
+                0 <= gold < min(len(choices), 26), f"the gold answer {gold} numbers no choice, counted from 0. {fix}"
+            )
+            gold = ascii_uppercase[gold]
         return content, gold_answer(gold)
+
+    def left_out(self, row: Row) -> str | None:
+        """A warning, if columns that the prompt leaves out look like a part of the question."""
+        if self.template or not isinstance(asked := self.read(row)[0], str):
+            return None
+
+        def is_part(name: str, value: Any) -> bool:
+            text, key = _laid_out(value).strip(), normal(name)
+            prose = isinstance(value, str) and len(text.split()) >= 8 and not _NOT_ASKED.search(key)
+            return (
+                (key in PASSAGES or _follows(key) or prose) and key != normal(self.answer or "") and text not in asked
+            )
+
+        unused = [name for name, value in row.items() if is_part(name, value)]
+        after = [name for name in unused if _follows(normal(name))]
+        names = [
+            *(name for name in unused if name not in after),
+            next(name for name in row if normal(name) == self.prompt),
+            *["input"] * self.alpaca * ("input" in row),
+            *after,
+        ]
+        template = "\\n\\n".join(f"{{{name}}}" for name in names)
+        fix = f"If the question needs it, pass --prompt $'{template}'"
+        return f"the prompt leaves out the column {', '.join(unused)}. {fix}" if unused else None
 
 
 def _image(value: Any, folder: Path) -> str | bytes:

@@ -1,17 +1,22 @@
 """The fingerprint that release 0.1.0 gave the same data, so that its runs resume. Nothing is trained on what is here.
 
-That release did not follow templates exactly, and a fingerprint covers the tokens.
+That release read some rows otherwise and did not follow templates exactly, and a fingerprint covers the tokens.
 """
 
 import io
-from collections.abc import Callable
-from contextlib import redirect_stdout
+import re
+from contextlib import redirect_stdout, suppress
+from itertools import dropwhile
 from typing import Any
 
-from common.chat.messages import text_of
+from common.chat.messages import as_content, as_messages, text_of
 from common.chat.template import MARK
 from common.chat.tokenizer import Tokenizer
-from common.data.prompts import PromptFormat
+from common.data.answers import boxed, gold_answer, tagged
+from common.data.columns import FIELD, PROMPT_COLUMNS, Columns, cell
+from common.data.prompts import Fingerprint, PromptFormat
+from common.data.readers import Row
+from common.data.scored import Content, Scored, cells, shared_text
 from common.episodes import Episode, Message
 from common.errors import UserError
 
@@ -45,31 +50,55 @@ class _Tokenizer(Tokenizer):
         return ids[: next((i for i, token in enumerate(ids) if token in self.stop_ids), len(ids))] + end
 
 
+class _Columns(Columns):
+    def read(self, row: Row) -> tuple[Content, str]:
+        def shown(field: re.Match[str]) -> str:
+            value = cell(row, field[1]) if field[1] else field[0][0]
+            return "" if value is None else str(value)
+
+        whole = FIELD.fullmatch(self.template or f"{{{self.prompt}}}")
+        content = as_content(cell(row, whole[1])) if whole and whole[1] else FIELD.sub(shown, str(self.template))
+        gold = cell(row, self.answer) if self.answer else None
+        prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
+        if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
+            content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
+        gold = gold[0] if isinstance(gold, list) and len(gold) == 1 else gold
+        text = "" if gold is None or gold != gold else str(gold)
+        if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]?\d\d?", text):
+            return content, gold_answer(text)
+        return content, (boxed(text) or tagged(text) or text.split("####"))[-1].strip()
+
+
 class _Format(PromptFormat):
-    def settings(self, row: Any) -> tuple[str | None, dict[str, Any]]:
+    def settings(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         return self.system_prompt, {}
 
+    def columns(self, first: Row) -> Columns:
+        return _Columns(first, self.prompt, self.answer_column)
 
-class Fingerprint(str):
-    """Today's, which can also tell the earlier one by loading the data again."""
+    def scored(self, row: Row, shape: str, columns: Columns | None) -> Scored:
+        completions, scores = cells(row, shape)
+        contents: list[Any] = [*map(as_content, completions)]
+        if columns and (shape != "chosen" or self.prompt or columns.prompt in PROMPT_COLUMNS[:4]):
+            prompt = columns.read(row)[0]
+            return prompt, [_without_prompt(x, as_messages(prompt)) for x in contents], scores
+        a, b = contents
+        differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+        prompt = shared_text(a, b) if isinstance(a, str) else a[: next(differing, min(len(a), len(b)) - 1)]
+        return prompt, [x[len(prompt) :] for x in contents], scores
 
-    form: PromptFormat
-    load: Callable[[PromptFormat], str]
 
-    @classmethod
-    def of(cls, value: str, form: PromptFormat, load: Callable[[PromptFormat], str]) -> "Fingerprint":
-        self = cls(value)
-        self.form, self.load = form, load
-        return self
+def _without_prompt(content: Content, start: list[Message]) -> Content:
+    if isinstance(content, str):
+        return content
+    repeats = content[: len(start)] == start
+    return content[len(start) :] if repeats else [*dropwhile(lambda m: m["role"] != "assistant", content)]
 
-    def __reduce__(self) -> Any:
-        return str, (str(self),)
 
-    def in_format_1(self) -> str | None:
-        tokenizer = _Tokenizer(self.form.tokenizer)
-        fields: dict[str, Any] = vars(self.form) | {"tokenizer": tokenizer}
-        try:
-            with redirect_stdout(io.StringIO()):
-                return self.load(_Format(**fields))
-        except UserError:
-            return None
+def fingerprint(todays: str) -> str | None:
+    if not isinstance(todays, Fingerprint):
+        return None
+    fields: dict[str, Any] = vars(todays.form) | {"tokenizer": _Tokenizer(todays.form.tokenizer)}
+    with suppress(UserError), redirect_stdout(io.StringIO()):
+        return todays.load(_Format(**fields))
+    return None

@@ -4,84 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import dropwhile
-from os.path import commonprefix
 from typing import Any, Self
 
-from common.chat.messages import as_content, as_messages, from_json
+from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.format1 import Fingerprint
-from common.data.prompts import DataFlags, Order, PromptFormat, Tally, fingerprint, held_out_sources
+from common.data.prompts import DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint, held_out_sources
 from common.data.readers import Row, Rows
+from common.data.scored import score_of
 from common.episodes import Episode, Message, Prompt
-from common.errors import UserError, brief, located, require
+from common.errors import brief, located, require
 
 Group = list[Episode]
 Content = str | list[Message]
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
 COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label")
-
-
-def _score(value: Any) -> float:
-    if isinstance(value, str):
-        value = {"true": 1, "false": 0, "": None}.get(value.strip().casefold(), value)
-    try:
-        score = math.nan if value is None else float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise UserError(f"a reward must be a number, true or false, not {brief(value, 80)}") from None
-    require(not math.isinf(score), "a reward is infinite")
-    return score
-
-
-def _shared_start(a: Content, b: Content) -> Content:
-    """The prompt of a pair that has no prompt column."""
-    if isinstance(a, str) and isinstance(b, str):
-        shared = commonprefix([a, b])
-        # Back to before the last space, which tokenizers join to the word that follows.
-        return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
-    require(isinstance(a, list) and isinstance(b, list), "chosen and rejected must both be text, or both be messages")
-    size = 0
-    while size < min(len(a), len(b)) - 1 and a[size] == b[size]:
-        size += 1
-    return a[:size]
-
-
-def _without_prompt(completion: Content, prompt: Content) -> Content:
-    """Many data sets repeat the prompt's messages at the start of each completion."""
-    if isinstance(completion, str):
-        return completion
-    start = as_messages(prompt)
-    if completion[: len(start)] == start:
-        return completion[len(start) :]
-    return list(dropwhile(lambda message: message["role"] != "assistant", completion))
-
-
-def _parse(row: Row, shape: str, columns: Columns | None) -> tuple[Content, list[Content], list[float]]:
-    if shape == "completions":
-        completions, scores = from_json(cell(row, "completions")), from_json(cell(row, "rewards"))
-        matching = isinstance(completions, list) and isinstance(scores, list) and len(completions) == len(scores)
-        require(matching, "completions and rewards must be lists of the same length")
-    elif shape == "chosen":
-        completions = [cell(row, "chosen"), cell(row, "rejected")]
-        scores = [cell(row, "score_chosen", None), cell(row, "score_rejected", None)]
-        if None in scores or "" in scores:
-            scores = [1, 0]
-    else:
-        completions = [cell(row, "completion")]
-        score_column = first_present(row, ("reward", "score", "label")) or "reward"
-        scores = [cell(row, score_column)]
-    contents = [as_content(completion) for completion in completions]
-    if columns:
-        prompt = columns.read(row)[0]
-        contents = [_without_prompt(content, prompt) for content in contents]
-    else:
-        prompt = _shared_start(*contents)
-        fix = f'Name one of {brief(list(row))} as --prompt "{{column}}"'
-        require(prompt, f"the pair shares no start to serve as its prompt. {fix}")
-        contents = [content[len(prompt) :] for content in contents]
-    return prompt, contents, [_score(score) for score in scores]
 
 
 def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> list[list[int]] | None:
@@ -139,7 +77,7 @@ def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
     turns = [as_messages(content, "assistant") for content in scored.completions]
     finished = _per_completion(row, "finished", [True] * len(turns))
     group = [
-        Episode(prompt, turns=messages, reward=score, finished=bool(_score(ended)))
+        Episode(prompt, turns=messages, reward=score, finished=bool(score_of(ended)))
         for messages, score, ended in zip(turns, scored.scores, finished, strict=True)
     ]
     if stored := _stored_ids(row, turns, tokenizer):
@@ -157,22 +95,23 @@ def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
     return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
 
 
-def _detect(first: Row, template: str | None) -> tuple[str, Columns | None]:
+def _detect(first: Row, form: PromptFormat) -> tuple[str, Columns | None]:
     """A source's shape, and where its prompts are. Pairs may have none of their own."""
     shape = first_present(first, tuple(SHAPES)) or ""
     needed = "completions and rewards, chosen and rejected, or completion and reward"
     require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
-    has_prompt = shape != "chosen" or template or first_present(first, PROMPT_COLUMNS[:4])
-    return shape, Columns(first, template, None) if has_prompt else None
+    asked = [name for name in PROMPT_COLUMNS if name not in ("messages", "text")]  # those may hold a whole side
+    has_prompt = shape != "chosen" or form.prompt or first_present(first, asked)
+    return shape, form.columns(first) if has_prompt else None
 
 
-def _collect(rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
+def _collect(form: PromptFormat, rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
     """One entry a row, except that flat rows with the same prompt and images share one."""
     flat = shape == "completion"
     entries: dict[object, _Scored] = {}
     for number, (where, row) in enumerate(rows):
         with located(where):
-            content, completions, scores = _parse(row, shape, columns)
+            content, completions, scores = form.scored(row, shape, columns)
         key = repr((content, cell(row, "image", None), cell(row, "images", None))) if flat else number
         if key not in entries:
             entries[key] = _Scored(where, Prompt((), content, row | {"finished": []} if flat else dict(row)))
@@ -187,12 +126,14 @@ def _collect(rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
 def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: bool = False) -> list[Group]:
     where, first, rows = form.rows(source, held_out, COLUMNS)
     with located(where):
-        shape, columns = _detect(first, form.prompt)
-    entries = {id(entry.prompt): entry for entry in _collect(rows, shape, columns)}
+        shape, columns = _detect(first, form)
+    entries = {id(entry.prompt): entry for entry in _collect(form, rows, shape, columns)}
     prompts = ((entry.where, entry.prompt) for entry in entries.values())
 
     model = form.tokenizer.source
     tally = Tally(source + " (held out)" * held_out)
+    if columns and (warning := columns.left_out(first)):
+        tally.warn(where, warning)
     groups = []
     left_out = 0
     for where, prompt in form.encode(source, prompts, tally, reply_tokens=1):

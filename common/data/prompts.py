@@ -16,10 +16,11 @@ from common.chat.control import BREAK
 from common.chat.messages import as_messages, from_json, json_object, text_of, with_system
 from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
-from common.data.answers import matches_only_as_text
+from common.data.answers import is_symbolic, matches_only_as_text
 from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
 from common.data.readers import Row, Rows, normal, read_rows
+from common.data.scored import Scored, parse
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
 from common.flags import Positive
@@ -113,6 +114,12 @@ class PromptFormat:
         if first is None:
             raise UserError(f"{source} has no rows.")
         return *first, chain([first], rows)
+
+    def columns(self, first: Row) -> Columns:
+        return Columns(first, self.prompt, self.answer_column, transcripts=self.tokenizer.templated)
+
+    def scored(self, row: Row, shape: str, columns: Columns | None) -> Scored:
+        return parse(row, shape, columns, transcripts=self.tokenizer.templated)
 
     def settings(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         """The row's system message, and the template's variables."""
@@ -217,7 +224,7 @@ def load_prompts(
 ) -> list[Prompt]:
     where, first, rows = form.rows(source, held_out)
     with located(where):
-        columns = Columns(first, form.prompt, form.answer_column)
+        columns = form.columns(first)
         fix = "Name it with --answer-column, or choose another --reward"
         found = columns.answer or columns.read(first)[1]
         require(
@@ -226,12 +233,16 @@ def load_prompts(
         )
     tally = Tally(source + " (held out)" * held_out)
 
+    with located(where):
+        if warning := columns.left_out(first):
+            tally.warn(where, warning)
+
     def read() -> Iterator[tuple[str, Prompt]]:
         for where, row in rows:
             with located(where):
                 content, gold = columns.read(row)
             if needs_gold and not gold:
-                tally.drop(where, "empty gold answer")
+                tally.drop(where, "empty gold answer or a mark such as NaN")
             else:
                 yield where, Prompt((), content, row, gold)
 
@@ -244,6 +255,13 @@ def load_prompts(
     return prompts
 
 
+def warn_of_symbolic_golds(prompts: Sequence[Prompt]) -> None:
+    symbolic = [prompt.gold for prompt in prompts if is_symbolic(prompt.gold)]
+    if len(symbolic) > len(prompts) / 50:
+        cause = f"{len(symbolic):,} of {len(prompts):,} gold answers are symbolic, such as {brief(symbolic[0], 60)}"
+        say(f"Warning: {cause}, and match only if written the same way. --reward math_verify compares their values.")
+
+
 def held_out_sources(dataset: Sequence[str], eval_dataset: Sequence[str]) -> Sequence[str]:
     """A built-in task brings its own held-out rows. Nothing is ever held out of a user's data."""
     return eval_dataset or [source for source in dataset if source in TASKS]
@@ -254,6 +272,22 @@ def fingerprint(items: Sequence[object], describe: Callable[..., object]) -> str
     for item in items:
         digest.update(ascii(describe(item)).encode())
     return digest.hexdigest()[:16]
+
+
+class Fingerprint(str):
+    """Of the training data. `load` makes it again for another format, as a resume of an earlier release's run needs."""
+
+    form: PromptFormat
+    load: Callable[[PromptFormat], str]
+
+    @classmethod
+    def of(cls, value: str, form: PromptFormat, load: Callable[[PromptFormat], str]) -> Self:
+        self = cls(value)
+        self.form, self.load = form, load
+        return self
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
 
 
 @lru_cache(maxsize=2)

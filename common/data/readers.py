@@ -1,16 +1,18 @@
 """Rows from files and hub data sets, each with the place it came from."""
 
-import codecs
 import csv
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from common.console import say
 from common.errors import UserError, brief, import_extra, require
@@ -21,6 +23,8 @@ MAX_TITLE_ROWS = 20
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 TOO_LONG = f"a row may have at most {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"a row may nest at most {MAX_DEPTH} levels deep"
+NOT_AN_ENCODING = "the encoding is not UTF-8, UTF-16, UTF-32 or Windows-1252. Save the file as UTF-8."
+NO_HEADER = "If that line is a row of data, the header is missing: add a first line that names the columns"
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -31,38 +35,37 @@ def normal(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:  # Latin text in UTF-16 has a zero in every other byte
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _doubt(match: CharsetMatch) -> tuple[bool, bool, int]:
+    """Text has no zeros, UTF-8 is never valid by chance, and the right byte order gives the most ASCII."""
+    return "\0" in str(match), match.encoding == "cp1252", -len(str(match).encode("ascii", "ignore"))
+
+
+def _decode(data: bytes, where: object) -> tuple[str, str]:
+    """The text and its encoding. Any data set may look odd, so none is refused for its looks."""
+    allowed = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8"] if b"\0" in data else ["utf_8", "cp1252"]
+    matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=_doubt, default=None)
+    require(match, f"{where}: {NOT_AN_ENCODING}")
+    assert match is not None
+    return str(match), match.encoding
 
 
 def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
     """The file's lines, whatever its compression, encoding and line ends."""
-    with path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        encoding = _encoding(stream.peek(1024)[:1024])
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "utf-8" else "strict")
-        told = False
-        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-            where = f"{path}, line {number}"
-            require(len(line) <= limit, f"{where}: {TOO_LONG}.")
-            require("\0" not in line, f"{where}: this is not text. Save the file as UTF-8 JSONL or CSV.")
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                # Western text has few non-ASCII bytes in a row. Other scripts' code pages cannot be told apart.
-                data = line.encode("utf-8", "surrogateescape")
-                line = data.decode("cp1252", "replace")
-                western = "\ufffd" not in line and not re.search(rb"[\x80-\xff]{4}", data)
-                require(western, f"{where}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8.")
-                if not told:
-                    say(f"{where} is not UTF-8, so such lines are read as Windows-1252.")
-                told = True
-            yield line.lstrip("\ufeff").removesuffix("\x1a")
+    data = path.read_bytes()
+    text, encoding = _decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path)
+    del data
+    if encoding == "cp1252":
+        say(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        where = f"{path}, line {number}"
+        require(len(line) <= limit, f"{where}: {TOO_LONG}.")
+        require("\0" not in line, f"{where}: this is not text. Save the file as UTF-8 JSONL or CSV.")
+        if encoding == "cp1252" and not line.isascii():
+            line, own = _decode(line.encode(encoding), where)  # such a file may have been joined to one in UTF-8
+            # Western text has few non-ASCII letters in a row. Other scripts' code pages cannot be told apart.
+            require(own != encoding or not re.search(r"[^\x00-\x7f]{4}", line), f"{where}: {NOT_AN_ENCODING}")
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _check_row(where: str, row: Any) -> tuple[str, Row]:
@@ -146,7 +149,10 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
     try:
         header = [name.strip() for name in next(reader, [])]
         names = [normal(name) for name in header if name]
-        require(len(set(names)) == len(names), f"{where}: the header names a column twice: {brief(header)}.")
+        require(
+            len(set(names)) == len(names), f"{where}: the header names a column twice: {brief(header)}. {NO_HEADER}."
+        )
+        marks: dict[str, str] = {}  # an example of "1,5" and of "1.234", once the file has had them
         while True:
             where = f"{path}, line {skip + reader.line_num + 1}"
             if (cells := next(reader, None)) is None:
@@ -163,7 +169,12 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
                         not ambiguous,
                         f"{where}: the comma in {cell} may mark decimals or thousands. Leave it out or use a point.",
                     )
-                    cells[i] = cell.replace(",", ".")
+                    cells[i], marks[","] = cell.replace(",", "."), cell
+                elif re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell):
+                    marks["."] = cell
+                if len(marks) == 2:
+                    fix = "Write it without the point, or with a decimal comma."
+                    raise UserError(f"{where}: {marks['.']} is ambiguous in a file that also has {marks[',']}. {fix}")
             yield (
                 where,
                 {name: cell for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False) if name},

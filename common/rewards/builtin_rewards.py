@@ -9,6 +9,7 @@ from typing import Any
 from common.chat.messages import as_messages
 from common.chat.reasoning import THINK
 from common.data import answers
+from common.data.arithmetic import arithmetic
 from common.episodes import Message
 from common.errors import import_extra
 
@@ -70,7 +71,7 @@ def countdown(
     scores = []
     for reply, numbers, goal in zip(_answers(conversation, prompt_text), nums, target, strict=True):
         marked = answers.tagged(reply) or answers.boxed(reply) or [reply.strip().rpartition("\n")[2]]
-        result = answers.arithmetic(marked[-1].partition("=")[0])
+        result = arithmetic(marked[-1].partition("=")[0])
         allowed = sorted(int(n) for n in re.findall(r"\d+", json.dumps(numbers)))  # a list, or a table's cell
         scores.append(float(result is not None and result[0] == Fraction(goal) and sorted(result[1]) == allowed))
     return scores

@@ -14,10 +14,11 @@ from typing import Any
 from common.chat.messages import as_messages, joined
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
+from common.console import say
 from common.data.columns import cell
 from common.data.readers import normal
 from common.episodes import Episode
-from common.errors import UserError, brief, import_extra, require
+from common.errors import UserCodeError, UserError, brief, import_extra, require
 from common.rewards.builtin_rewards import REWARDS
 from common.rewards.reward_model import RewardModel
 
@@ -49,8 +50,8 @@ def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Call
     if spec.startswith("model:"):
         model = RewardModel(spec.removeprefix("model:"), trust_remote_code, precision)
         return model.name, model
-    choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function or model:ID[:LABEL]."
-    require(".py" in spec, f"--reward {spec} is unknown. {choices}")
+    choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function, module:function or model:ID[:LABEL]."
+    require(".py" in spec or ":" in spec, f"--reward {spec} is unknown. {choices}")
     return spec.rpartition(":")[2], load_function(spec)
 
 
@@ -62,6 +63,8 @@ def _number(name: str, value: Any) -> float:
     value = _plain(value)
     if value is not None and not isinstance(value, Real):
         raise UserError(f"The reward {name} returned {brief(value, 80)} where a number or None belongs.")
+    if isinstance(value, int) and value.bit_length() > 1000:
+        value = math.inf
     score = math.nan if value is None else float(value)
     # Beyond this, a square overflows float32 in the losses.
     require(
@@ -91,8 +94,10 @@ class Rewards:
         tokenizer: Tokenizer,
         max_tokens: int,
         precision: str = "auto",
+        conversational: bool = False,
     ) -> None:
-        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
+        self.epoch = 0.0  # passes over the data before this step
         specs = [spec for spec in specs if spec != "none"]
         require(
             len(weights) in (0, len(specs)), f"--reward-weights has {len(weights)} values for {len(specs)} rewards."
@@ -124,6 +129,11 @@ class Rewards:
         """Offer these columns, under their own and their normal names, and check that no function needs others."""
         self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
         for reward in self.rewards:
+            given = {*reward.named, *(STANDARD_INPUTS if reward.takes_all else ())}
+            hidden = ", ".join(sorted(given & {*STANDARD_INPUTS, *EXTRA_INPUTS} & {*names}))
+            if hidden and reward.function not in REWARDS.values():
+                fix = "Rename the column to read it."
+                say(f"Warning: the reward {reward.name} gets plainrl's own {hidden}, and not the data's column. {fix}")
             missing = set(reward.required) - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
             missing -= {"environments"} if self._environments else set()
             cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
@@ -132,18 +142,22 @@ class Rewards:
                 f"{cause} It can take prompts, completions, completion_ids and the columns {brief(sorted(names))}.",
             )
 
-    def _inputs(self, reward: Reward, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, Any]:
+    def _inputs(
+        self, reward: Reward, episodes: Sequence[Episode], state: Any, logged: dict[str, list[float]]
+    ) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:
+            values = logged.setdefault(name, [])
+            values.append(float(value))
             for episode in episodes:
-                episode.scores[name] = float(value)
+                episode.scores[name] = sum(values) / len(values)
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for episode, value in zip(episodes, values, strict=True):
                 episode.notes[column] = _plain(value)
 
         lists: dict[str, Callable[[Episode], Any]] = {
-            "prompts": lambda e: e.prompt.content,
-            "completions": lambda e: e.completion,
+            "prompts": lambda e: as_messages(e.prompt.content) if self.conversational else e.prompt.content,
+            "completions": lambda e: e.turns if self.conversational else e.completion,
             "completion_ids": lambda e: e.chosen_ids,
             "conversation": lambda e: joined(as_messages(e.prompt.content), e.turns),
             "gold_answer": lambda e: e.prompt.gold,
@@ -151,7 +165,6 @@ class Rewards:
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
             "max_tokens": lambda e: self.max_tokens,
         }
-        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
         inputs: dict[str, Any] = {}
         for name in {*reward.named, *([*self.columns, *STANDARD_INPUTS] if reward.takes_all else ())}:
             # Copies, so that a function cannot change the data or the next function's inputs.
@@ -169,14 +182,23 @@ class Rewards:
         """Set the episodes' rewards. One that no function scored gets NaN."""
         if not episodes:
             return
+        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps, epoch=self.epoch)
+        logged: dict[str, list[float]] = {}
         calls = [
-            (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, step, steps)))
+            (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, state, logged)))
             for r in self.rewards
         ]
+        try:
+            results = call_all(calls)
+        except UserCodeError as error:
+            texts = not self.conversational and any(isinstance(episode.prompt.content, str) for episode in episodes)
+            if texts and isinstance(error.__cause__, TypeError | AttributeError) and "str" in str(error.__cause__):
+                error.args = (f"{error}. If it was written for messages, pass --conversational: these rows are text.",)
+            raise
         for episode in episodes:
             episode.token_rewards = [0.0] * episode.length
         scored = [not self.rewards] * len(episodes)
-        for reward, result in zip(self.rewards, map(_plain, call_all(calls)), strict=True):
+        for reward, result in zip(self.rewards, map(_plain, results), strict=True):
             shape = f"{len(result)} values" if isinstance(result, list | tuple) else brief(result, 80)
             fits = isinstance(result, list | tuple) and len(result) == len(episodes)
             require(

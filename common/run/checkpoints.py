@@ -2,7 +2,7 @@
 
 A checkpoint is a folder `step-N`. torch.distributed.checkpoint writes the tensors, under the keys
 `weights/NAME` (trainable ones only) and `optimizer/NAME/FIELD`. `state.json` holds the format version, the
-step, the size of every other file, and whatever else the run carries.
+step, the size and CRC-32 of every other file, and whatever else the run carries.
 
 Format version 2 adds `values.pt`, for carried values that JSON would change and optimizer state that is not a
 tensor. A checkpoint that needs no such file is still written as version 1.
@@ -13,6 +13,7 @@ import pickle
 import re
 import shutil
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,12 @@ class _Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
-        if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
+            try:
+                metadata = _MetadataUnpickler(file).load()
+                entries = metadata.state_dict_metadata.values()
+            except Exception as error:  # garbled bytes can fail in any way
+                raise pickle.UnpicklingError(f"its .metadata is unreadable ({brief(error)})") from None
+        if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in entries):
             raise pickle.UnpicklingError("it holds something other than tensors")
         return metadata
 
@@ -74,11 +79,24 @@ def _state_if_whole(folder: Path) -> dict[str, Any] | None:
         return None
 
 
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _is_intact(folder: Path, state: dict[str, Any]) -> bool:
+    """Those of release 0.1.0 have no checksums."""
+    return all(_checksum(folder / name) == total for name, total in state.get("checksums", {}).items())
+
+
 def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
     """The newest whole checkpoint and its state, or None if there are no checkpoints."""
     folders = _folders(root)
     for folder in reversed(folders):
-        if state := _state_if_whole(folder):
+        if (state := _state_if_whole(folder)) and _is_intact(folder, state):
             return folder, state
         say(f"Passing over {folder}, which is damaged.")
     require(not folders, f"Every checkpoint in {root} is damaged. Restore one, or remove them to start again.")
@@ -122,6 +140,8 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
         ranks.barrier()
         with warnings.catch_warnings(action="ignore"):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(draft))
+        own = {path.name: _checksum(path) for path in draft.glob(f"__{ranks.rank()}_*")}
+        checksums = {name: total for theirs in ranks.gather([own]) for name, total in theirs.items()}
         if ranks.rank() == 0:
             shared = len(list(draft.iterdir())) > ranks.world_size()
             require(shared, f"Some ranks' files are not in {draft}. All nodes must share --output-dir.")
@@ -129,7 +149,8 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
                 with (draft / VALUES).open("wb") as file:
                     torch.save(aside, file)
             sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-            (draft / "state.json").write_text(json.dumps(state | {"files": sizes}))
+            checksums |= {name: _checksum(draft / name) for name in sizes.keys() - checksums.keys()}
+            (draft / "state.json").write_text(json.dumps(state | {"files": sizes, "checksums": checksums}))
             files.publish(folder)
             earlier = _folders(root)[: _folders(root).index(folder)]
             kept = [path for path in reversed(earlier) if _state_if_whole(path)][: keep - 1]

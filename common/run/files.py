@@ -16,7 +16,10 @@ from common.errors import UserError, brief
 def writing(what: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError, CheckpointException) as error:
+    except (Exception, CheckpointException) as error:
+        from_rust = "(os error " in str(error)  # tokenizers raises a bare Exception
+        if not (from_rust or isinstance(error, OSError | SafetensorError | CheckpointException)):
+            raise
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         # torch.save hides a failed write behind a complaint about the file's position.
         reason = "the file system took only part of it" if "unexpected pos" in str(cause) else brief(cause)

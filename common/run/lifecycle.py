@@ -1,11 +1,10 @@
 """A run's folder and its life: claim it, resume, log and checkpoint each step, stop on a signal, export."""
 
 import contextlib
+import copy
 import fcntl
 import glob
 import json
-import os
-import signal
 import sys
 import uuid
 from collections.abc import Callable, Collection, Iterator
@@ -13,24 +12,26 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
-from common import ranks
+from common import interrupts, ranks
 from common.console import say
-from common.data.format1 import Fingerprint
+from common.data import format1
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
+from common.interrupts import Interrupted
 from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.policy import Policy
-from common.run import checkpoints, files, values
+from common.run import checkpoints, files, signals, values
 from common.run.export import export
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
 
 OWN_FILES = ("config.json", "checkpoints", "model", *JOURNALS)
+RECORDS = {"fingerprints", "earlier"}  # in config.json, beside the flags and the facts of the latest start
 
 
 def _versions() -> dict[str, str]:
@@ -83,6 +84,7 @@ class Run:
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
         self.signal = 0
+        self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or self.origin
         self._noted: set[str] = set()
         if track:
@@ -128,19 +130,19 @@ class Run:
             self.config["lora_targets"] = self.previous.get("lora_targets", list(ALL_LINEAR))
         # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
-        renamed = self.origin.text and not kept_script and self.previous.keys() - {"fingerprints"} <= self.config.keys()
+        renamed = self.origin.text and not kept_script and self.previous.keys() - RECORDS <= self.config.keys()
         for name in self.origin.fixed_flags if renamed else ("script", *self.origin.fixed_flags):
             before, today = self.previous.get(name), self.config.get(name)
             label = "the script" if name == "script" else spelled(name)
             same = before == today or name not in self.previous
             require(same, f"Cannot resume: {label} was {before}, and is now {today}.")
-        changes = [
-            f"{spelled(name)} {self.previous[name]} -> {value}"
+        self._changed = {
+            name: self.previous[name]
             for name, value in self.config.items()
             if self.previous.get(name, value) != value
             and name not in ("script", "resume", "versions", "world_size", "output_dir")
-        ]
-        if changes:
+        }
+        if changes := [f"{spelled(name)} {old} -> {self.config[name]}" for name, old in self._changed.items()]:
             say("Flags that differ from the earlier run: " + "; ".join(changes))
 
     def identify(self, **fingerprints: str) -> None:
@@ -149,7 +151,7 @@ class Run:
         for name, value in fingerprints.items():
             recorded = self.config["fingerprints"].setdefault(name, value)
             same, earlier_release = recorded == value, "chat_template_kwargs" not in self.previous
-            if not same and earlier_release and isinstance(value, Fingerprint) and value.in_format_1() == recorded:
+            if not same and earlier_release and format1.fingerprint(value) == recorded:
                 say("The data is unchanged, but this release reads some rows otherwise. The run goes on with those.")
                 same, self.config["fingerprints"][name] = True, value
             more = " Its rows, or the prompts made from them, have changed." if name == "dataset" else ""
@@ -161,6 +163,7 @@ class Run:
         """Lock the folder. Workers outlive a torchrun that was killed, and two writers would ruin it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = (self.folder / ".lock").open("w")
+        signals.LOCKS.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -210,6 +213,9 @@ class Run:
                 for field, value in fields.items():
                     object.__setattr__(carried[name], field, value)  # even if the dataclass is frozen
             say(f"Resuming after step {state['step']}, from {found[0]}.")
+        change = [{"until_step": state["step"], "flags": self._changed}] if self._changed else []
+        if earlier := self.previous.get("earlier", []) + change:
+            self.config["earlier"] = earlier
         if policy.settings.longest - 1 > policy.budget:
             say(f"An episode longer than the {policy.budget} of --micro-batch-tokens will get a pass of its own.")
         if ranks.rank() == 0:
@@ -220,15 +226,10 @@ class Run:
                 self.logs = Logs(self.folder, state["step"], self.steps, state["journals"])
             if self.track:
                 self.logs.track(self.config)
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+        signals.listen(self)
+        optimizer.register_step_pre_hook(lambda *_: setattr(self, "_updated", True))
+        self._saved = state["step"]
         return state["step"]
-
-    def _on_signal(self, number: int, _: object) -> None:
-        if self.signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not self.signal and ranks.rank() == 0:
-            os.write(2, b"\nStopping: a checkpoint follows this step.\n")  # print is not safe in a handler
-        self.signal = number
 
     def evaluation_due(self, step: int) -> bool:
         return step in (0, self.steps) or bool(self.eval_every and step % self.eval_every == 0)
@@ -239,16 +240,38 @@ class Run:
         meter = self.origin.meter()
         # The second step is the first that is typical.
         tracing = self.profile and step == min(self.first + 1, self.steps)
+        before = copy.deepcopy(self._carried_fields()) if step > self._saved + 1 else {}
+        self._updated = False
         try:
             with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
                 start = now()
-                yield meter
+                with self._interruptible(meter):
+                    yield meter
                 if meter.episodes:
                     meter.values.setdefault("time/step", now() - start - meter.values.get("time/eval", 0))
+            if self._interrupted and not self._updated:
+                if step > self._saved + 1:
+                    self._save(step - 1, before)
+                self._exit(max(step - 1, 0), max(ranks.gather([self.signal])))
             self._end_step(step, meter, profiler)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
             raise
+
+    @contextlib.contextmanager
+    def _interruptible(self, meter: Meter) -> Iterator[None]:
+        """A signal ends sampling and scoring at once, unless the weights are halfway through the step's updates."""
+        self._interrupted = False
+        interrupts.wanted = lambda: bool(self.signal) and (not self._updated or meter.is_timing("eval"))
+        try:
+            yield
+        except Interrupted as interruption:
+            self._interrupted = True
+            if not interruption.shared:
+                with contextlib.suppress(Interrupted):
+                    ranks.gather(None)
+        finally:
+            interrupts.wanted = bool
 
     def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
         figures = meter.result()
@@ -269,21 +292,26 @@ class Run:
             checkpoints.carried_aside(self._carried_fields())
         stop = max(ranks.gather([self.signal]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
-            with files.writing(self.folder):
-                state: dict[str, Any] = {"step": step, "journals": self.logs.sync() if self.logs else {}}
-            state["carried"] = self._carried_fields()
-            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
-        if stop and step < self.steps:
-            say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
-            ranks.barrier()
-            sys.exit(128 + stop)
+            self._save(step, self._carried_fields())
+        if stop and (step < self.steps or self._interrupted):
+            self._exit(step, stop)
+
+    def _save(self, step: int, carried: dict[str, dict[str, Any]]) -> None:
+        with files.writing(self.folder):
+            state = {"step": step, "journals": self.logs.sync() if self.logs else {}, "carried": carried}
+        checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
+        self._saved = step
+
+    def _exit(self, step: int, number: int) -> NoReturn:
+        say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
+        ranks.barrier()
+        sys.exit(128 + number)
 
     def _carried_fields(self) -> dict[str, dict[str, Any]]:
         return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
 
     def _close(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        signals.restore()
         if self.logs:
             self.logs.close()
             self._lock.close()

@@ -92,6 +92,14 @@ def _samples(episodes: Sequence[Episode]) -> str:
     return code_block("\n\n".join(blocks))
 
 
+def _keep_whole_lines(path: Path, size: int) -> None:
+    if path.stat().st_size < size:
+        say(f"Warning: {path} has lost its end. Its whole lines are kept.")
+        with path.open("rb") as file:
+            size = sum(len(line) for line in file if line.endswith(b"\n"))
+    os.truncate(path, size)
+
+
 class Logs:
     """Lives on rank 0. Writes are synchronous, so a failed one stops the run at once."""
 
@@ -99,8 +107,8 @@ class Logs:
         """Go on after step `start`, dropping whatever the journals gained beyond `sizes`."""
         self.folder, self.steps = folder, steps
         for name in JOURNALS:
-            if (folder / name).exists() and (folder / name).stat().st_size > sizes.get(name, 0):
-                os.truncate(folder / name, sizes.get(name, 0))
+            if (folder / name).exists():
+                _keep_whole_lines(folder / name, sizes.get(name, 0))
         self.events = folder / f"events.out.tfevents.{time.time():.6f}.plainrl"
         # A START event makes TensorBoard forget the later steps of an attempt that died.
         restart = Event(step=start + 1 if start else 0, session_log=SessionLog(status=SessionLog.START))

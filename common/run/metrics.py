@@ -66,6 +66,9 @@ class Meter:
         self.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
         self.set({"learning_rate": learning_rate})
 
+    def is_timing(self, phase: str) -> bool:
+        return phase in self._timing
+
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:
         if phase in self._timing:  # a caller is counting these seconds already

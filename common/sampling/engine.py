@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common import ranks
+from common import interrupts, ranks
 from common.console import say
 from common.episodes import Episode, Prompt
 from common.errors import require
@@ -152,6 +152,7 @@ class Engine(Sampler):
 
         runner.scheduler.submit(list(turns), max_rows)
         while runner.scheduler.busy:
+            interrupts.check()
             rows, logits = runner.step(new_tokens)
             live = [turns[row] for row in rows]
             uniforms = torch.from_numpy(np.array([turn.stream.random(2) for turn in live]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common import ranks
+from common import interrupts, ranks
 from common.episodes import Episode
 from common.kernels.cpu import linear
 from common.sampling.draws import random_numbers
@@ -67,6 +67,7 @@ class Sampler:
             wave = episodes[start : start + max_rows]
             decoder, uniforms = self.decoder(wave, new_tokens), random_numbers(wave, new_tokens)
             for t in range(new_tokens):
+                interrupts.check()
                 live = [wave[i] for i in decoder.live]
                 yield live, decoder.logits, uniforms[decoder.live, t]
                 finished = [episode.finished for episode in live]

@@ -11,11 +11,13 @@ from benchmark import tiny
 from benchmark.runs import metrics, read_jsonl, rollouts, train, write_jsonl
 from common.chat.tokenizer import Tokenizer
 from common.data.builtin_tasks import arithmetic, sentiment
+from common.data.columns import Columns
 from common.data.groups import load_groups
 from common.data.prompts import Order, PromptFormat, load_prompts
 from common.errors import UserError
 from common.models.loader import Source
 
+INPUTS = Path(__file__).parent.parent / "inputs"
 ASK = [{"role": "user", "content": "2+2?"}]
 OPENING = "<s>system:be good<end>\nuser:2+2?<end>\nassistant:"
 
@@ -243,5 +245,65 @@ def test_gold_answers_that_nothing_will_match_earn_a_warning(load, capsys):
 
 
 def test_a_pair_with_an_unusual_prompt_column_is_refused(load):
-    with pytest.raises(UserError, match="instruction.*--prompt"):
-        load([{"instruction": "a", "chosen": "yes", "rejected": "no"}], groups=True)
+    with pytest.raises(UserError, match="task.*--prompt"):
+        load([{"task": "a", "chosen": "yes", "rejected": "no"}], groups=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "column", "template", "text", "gold"),
+    [
+        ("body_question", "Body", "{Body}\\n\\n{Question}", "Mia has 9 plums and eats 4.\n\nHow many are left?", "5.0"),
+        ("choices", "choices", "{question}\\n\\n{choices}", "a planet?\n\nA. Sirius\nB. Mars\nC. Titan\nD. Vega", "B"),
+    ],
+)
+def test_a_part_of_the_question_that_is_left_out_is_named(load, capsys, file, column, template, text, gold):
+    load(f"{INPUTS}/{file}.jsonl")
+    assert (
+        f"leaves out the column {column}. If the question needs it, pass --prompt $'{template}'"
+        in capsys.readouterr().out
+    )
+    (row,) = read_jsonl(f"{INPUTS}/{file}.jsonl")
+    content, found = Columns(row, template.replace("\\n", "\n"), None).read(row)
+    assert content.endswith(text) and found == gold
+
+
+def test_solutions_and_labels_are_no_part_of_the_question(load, capsys):
+    load([{"problem": "1+1", "answer": "2", "solution": "one and one make two " * 3, "level": 3, "subject": "sums"}])
+    assert "Warning" not in capsys.readouterr().out
+
+
+def test_alpaca_sharegpt_and_transcripts():
+    (alpaca,) = read_jsonl(INPUTS / "alpaca.jsonl")
+    talk = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4 (plums)"}]
+    assert Columns(alpaca, None, None).read(alpaca) == ("Add the numbers.\n\n3 and 4", "7")
+    for row in {"conversations": talk}, {"text": "Human: 2+2?\n\nAssistant: 4"}:
+        assert Columns(row, None, None, transcripts=True).read(row) == (ASK, "4")
+
+
+@pytest.mark.parametrize(
+    ("file", "question", "replies"),
+    [
+        ("sharegpt", "Name a colour.", ["Blue.", "Seven."]),
+        ("transcript", "Is tea a drink?", ["I think it is.", "I think not."]),
+    ],
+)
+def test_pairs_in_other_peoples_shapes(model, file, question, replies):
+    ((*group,),) = load_groups(f"{INPUTS}/pair_{file}.jsonl", PromptFormat(Tokenizer(Source(model()))), 99)
+    assert group[0].prompt.content == [{"role": "user", "content": question}] and [e.text for e in group] == replies
+
+
+def test_a_pairs_shared_turns_are_its_prompt_and_a_null_is_left_out(load, capsys):
+    talk = [{"role": "user", "content": "hi"}, *reply("ho"), *ASK]
+    pair = {"chosen": talk + reply("4"), "rejected": talk + reply("5")}
+    assert load([pair | {"prompt": "2+2?"}], groups=True) == load([pair], groups=True)
+    assert "user:hi" in load([pair], groups=True)[0][0]
+    assert load([{"prompt": "2+2?", "chosen": "4", "rejected": None}], groups=True) == [(OPENING, [("4<end>", 1)])]
+    assert "1 unscored or empty" in capsys.readouterr().out
+
+
+def test_odd_tables(load, capsys):
+    assert [gold for _, gold in load(f"{INPUTS}/odd_golds.csv", needs_gold=True)] == ["(7)"]
+    assert "dropped 3: empty gold answer or a mark such as NaN" in capsys.readouterr().out
+    for file, message in {"thousands_point": "1.234 is ambiguous", "headerless": "header is missing"}.items():
+        with pytest.raises(UserError, match=message):
+            load(f"{INPUTS}/{file}.csv")

@@ -49,6 +49,20 @@ def test_layouts(tmp_path, name, text):
     assert read(tmp_path / name, text) == ROWS
 
 
+@pytest.mark.parametrize(
+    "text", ["é", "“a” – b… €5", "$$\\frac{1}{2}^{[]}_@#%&*€ £ ° ½", "答案是-5 🙂 ∑∫≤±×÷ \x1b[0m", "ÃƒÂ© Â"]
+)
+def test_odd_looking_text_is_read_as_it_is(tmp_path, text):
+    for encoding in ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"):
+        content = f"question {text}\n".encode(encoding, "ignore")
+        if "Ã" not in text or encoding != "cp1252":
+            assert read(tmp_path / "a.txt", content) == [{"prompt": content.decode(encoding).rstrip()}], encoding
+
+
+def test_a_file_that_was_joined_from_two_encodings(tmp_path):
+    assert read(tmp_path / "a.txt", "é\n".encode() + "é\n".encode("cp1252")) == [{"prompt": "é"}] * 2
+
+
 def test_plain_text_is_a_prompt_a_line(tmp_path):
     assert read(tmp_path / "a.txt", "\ufeffone, {two}\r\n\r\nthree\u2028four") == [
         {"prompt": "one, {two}"},

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support import ROOT
 
 from benchmark import tiny, tiny_configs
+from benchmark.runs import read_jsonl
 from common.chat.tokenizer import Tokenizer
 from common.data import answers
 from common.episodes import Episode, Prompt
@@ -49,6 +51,14 @@ def talks(*replies):
         ("#### 71 72", "72", 0, 0),
         ("\\boxed{72\\pi}", "72", 0, 0),
         ("1/0", "72", 0, 0),
+        ("The answer is 72!", "72", 1, 0),
+        ("It is **72** km.", "72", 1, 0),
+        ("\\boxed{72 \\text{ million}}", "72", 0, 0),
+        ("So it is 72 + x.", "72", 0, 0),
+        ("So the answer is (B) Mars.", "(B)", 1, 0),
+        ("The answer is A or B.", "B", 0, 0),
+        ("The answer is (B) or (C).", "B", 0, 0),
+        ("The answer is not True.", "True", 0, 0),
         ("", "72", 0, 0),
     ],
 )
@@ -65,6 +75,12 @@ def test_endless_replies_are_scored(piece):
     talk = talks(piece * 100_000)
     assert builtin_rewards.answer(talk, ["72"]) == builtin_rewards.think_format(talk, [""]) == [0]
     assert builtin_rewards.countdown(talk, [[1]], [72]) == [0]
+
+
+@pytest.mark.parametrize("case", read_jsonl(ROOT / "tests/inputs/answers.jsonl"), ids=lambda case: case["kind"])
+def test_answers_of_every_kind(case):
+    reward = builtin_rewards.math_verify if case["kind"] == "math_verify" else builtin_rewards.answer
+    assert reward(talks(case["reply"]), [answers.gold_answer(case["gold"])]) == [case["right"]]
 
 
 def test_think_format():

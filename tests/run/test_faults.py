@@ -19,7 +19,9 @@ from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, f
 from benchmark import tiny
 from benchmark.measure import free_port
 from benchmark.runs import gradient, metrics, read_jsonl, rollouts, train, weights, write_jsonl
+from common import Tokenizer
 from common.errors import UserError
+from common.run import files
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def saved(folder):
     return sorted(int(path.name[5:]) for path in Path(folder, "checkpoints").glob("step-*"))
 
 
-@pytest.mark.parametrize(("name", "code", "last"), [("SIGKILL", -9, 2), ("SIGTERM", 143, 4), ("SIGINT", 130, 4)])
+@pytest.mark.parametrize(("name", "code", "last"), [("SIGKILL", -9, 2), ("SIGTERM", 143, 3), ("SIGINT", 130, 3)])
 def test_a_signal_in_a_step(flags, unbroken, tmp_path, name, code, last):
     first = flags | {"save_every": 2 if name == "SIGKILL" else 0}
     result = fork(partial(as_main, command("ppo", **first)), env={"FAULT": f"{name} {tmp_path}/sent"})
@@ -136,6 +138,58 @@ def test_a_damaged_checkpoint_is_passed_over(flags, copied, unbroken, capsys):
     assert "damaged" in capsys.readouterr().out
 
 
+def test_zeroed_weights_are_passed_over(flags, copied, unbroken, capsys):
+    with next(copied.glob("checkpoints/step-000006/*.distcp")).open("r+b") as file:
+        file.seek(9000)
+        file.write(bytes(4096))
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+def test_a_garbled_index_without_a_checksum_is_named(flags, copied):
+    folder = copied / "checkpoints/step-000006"
+    (folder / "state.json").write_text(json.dumps(json.loads((folder / "state.json").read_text()) | {"checksums": {}}))
+    (folder / ".metadata").write_bytes(b"\x80\x04K\x01K\x02R.".ljust((folder / ".metadata").stat().st_size))
+    with pytest.raises(UserError, match="step-000006: its .metadata is unreadable"):
+        train("ppo", **flags)
+
+
+def test_a_resume_keeps_earlier_flags_and_the_whole_lines_of_a_cut_journal(flags, copied):
+    os.truncate(copied / "metrics.jsonl", (copied / "metrics.jsonl").stat().st_size - 9)
+    for steps in (7, 8):
+        train("ppo", **flags | {"steps": steps, "learning_rate": 0.5})
+    assert [row["step"] for row in metrics(copied)] == [1, 2, 3, 4, 5, 7, 8]
+    assert json.loads((copied / "config.json").read_text())["earlier"] == [
+        {"until_step": 6, "flags": {"steps": 6, "learning_rate": 3e-3}},
+        {"until_step": 7, "flags": {"steps": 7}},
+    ]
+
+
+def test_a_full_disk_while_the_tokenizer_is_written():
+    with pytest.raises(UserError, match="Cannot write model: No space left"), files.writing(Path("model")):
+        tiny.make_tokenizer().backend_tokenizer.save("/dev/full")
+
+
+def signal_in_the_token_loop(step):
+    """On the last rank alone."""
+    stops = Tokenizer.stops
+
+    def signalling(tokenizer, episode):
+        if episode.seed[1] == step and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return stops(tokenizer, episode)
+
+    Tokenizer.stops = signalling
+
+
+@pytest.mark.slow
+def test_sigterm_during_sampling_saves_the_step_before_on_all_ranks(flags, unbroken):
+    words = command("ppo", **flags | {"save_every": 0, "parallel": "fsdp"})
+    result = fork(partial(signal_in_the_token_loop, 4), partial(as_main, words), ranks=2)
+    assert result.returncode == 143 and saved(flags["output_dir"]) == [3], result.stderr[-3000:]
+    assert rollouts(train("ppo", **flags)) == rollouts(unbroken)
+
+
 def test_a_checkpoint_cannot_run_code(flags, copied, tmp_path):
     class Payload:
         def __reduce__(self):
@@ -143,6 +197,8 @@ def test_a_checkpoint_cannot_run_code(flags, copied, tmp_path):
 
     metadata = copied / "checkpoints/step-000006/.metadata"
     metadata.write_bytes(pickle.dumps(Payload()).ljust(metadata.stat().st_size))
+    state = json.loads((metadata.parent / "state.json").read_text())
+    (metadata.parent / "state.json").write_text(json.dumps(state | {"checksums": {}}))
     with pytest.raises(UserError, match="mkdir"):
         train("ppo", **flags)
     assert not (tmp_path / "ran").exists()

@@ -1,0 +1,38 @@
+"""The value of an expression that a model wrote. It is parsed, never run."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+MAX_EXPRESSION_CHARS = 200
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+def arithmetic(expression: str) -> tuple[Fraction, list[int]] | None:
+    """The exact value of whole numbers under + - * / and brackets, with the numbers used; else None."""
+    expression = expression.replace("×", "*").replace("÷", "/")
+    if len(expression) > MAX_EXPRESSION_CHARS or not re.fullmatch(r"[0-9+\-*/()\s]+", expression):
+        return None
+    used: list[int] = []
+
+    def value(node: ast.expr) -> Fraction:
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            used.append(node.value)
+            return Fraction(node.value)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -value(node.operand)
+        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        raise SyntaxError
+
+    try:
+        return value(ast.parse(" ".join(expression.split()), mode="eval").body), used
+    except (SyntaxError, ZeroDivisionError):
+        return None

@@ -1,0 +1,103 @@
+"""A row of scored data, in any of its shapes, as a prompt, completions and scores."""
+
+import math
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any
+
+from common.chat.messages import as_content, as_messages, from_json, from_transcript, text_of
+from common.data.columns import Columns, cell, first_present
+from common.data.readers import Row
+from common.episodes import Message
+from common.errors import UserError, brief, require
+
+Content = str | list[Message]
+Scored = tuple[Content, list[Content], list[float]]
+
+
+def score_of(value: Any) -> float:
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0, "": None}.get(value.strip().casefold(), value)
+    try:
+        score = math.nan if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"a reward must be a number, true or false, not {brief(value, 80)}") from None
+    require(not math.isinf(score), "a reward is infinite")
+    return score
+
+
+def cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
+    """The completions as they are stored, and their scores."""
+    if shape == "completions":
+        completions, scores = from_json(cell(row, "completions")), from_json(cell(row, "rewards"))
+        matching = isinstance(completions, list) and isinstance(scores, list) and len(completions) == len(scores)
+        require(matching, "completions and rewards must be lists of the same length")
+    elif shape == "chosen":
+        completions = [cell(row, "chosen"), cell(row, "rejected")]
+        scores = [cell(row, "score_chosen", None), cell(row, "score_rejected", None)]
+        if None in scores or "" in scores:
+            scores = [1, 0]
+    else:
+        completions = [cell(row, "completion")]
+        score_column = first_present(row, ("reward", "score", "label")) or "reward"
+        scores = [cell(row, score_column)]
+    return completions, [*map(score_of, scores)]
+
+
+def shared_text(a: str, b: str) -> str:
+    """Back to before the last space, which tokenizers join to the word that follows."""
+    shared = commonprefix([a, b])
+    return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+
+
+def _shared_turns(talks: list[list[Message]]) -> list[Message]:
+    """The turns with which all begin, up to the last that asks for a reply."""
+    shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), zip(*talks, strict=False))]
+    while shared and (shared[-1]["role"] == "assistant" or len(shared) == min(map(len, talks))):
+        shared.pop()
+    return shared
+
+
+def _own_prompt(row: Row, contents: list[Content]) -> Content:
+    """Of a pair that has no prompt column."""
+    texts, talks = [x for x in contents if isinstance(x, str)], [x for x in contents if isinstance(x, list)]
+    require(not (texts and talks), "chosen and rejected must both be text, or both be messages")
+    prompt: Content = _shared_turns(talks) if talks else shared_text(texts[0], texts[-1])
+    if isinstance(prompt, str) and (reply := (prompt + " ").rfind("\n\nAssistant: ")) >= 0:
+        prompt = prompt[: reply + len("\n\nAssistant:")]
+    fix = f'Name one of {brief(list(row))} as --prompt "{{column}}"'
+    require(prompt, f"the pair shares no start to serve as its prompt. {fix}")
+    return prompt
+
+
+def _with_history(prompt: Content, contents: list[Content], templated: bool) -> tuple[Content, list[Content]]:
+    """Many data sets repeat the conversation in each completion, and some have only its last question as the prompt."""
+    asked = as_messages(prompt)
+    talks = [x for x in contents if isinstance(x, list) and x and x[0]["role"] != "assistant"]
+    if not talks:
+        return prompt, contents
+    if all(talk[: len(asked)] == asked for talk in talks) and (len(talks) == 1 or _shared_turns(talks) == asked):
+        shared = asked
+    else:
+        shared = _shared_turns(talks)
+    rests = [x[len(shared) :] if x in talks else x for x in contents]
+    replies = all(rest[0]["role"] == "assistant" for rest in rests if isinstance(rest, list) and rest)
+    require(replies, "the completions begin with different questions, so they have no prompt in common")
+    if shared == asked or (templated and len(shared) == 1):  # --prompt rewords the question
+        return prompt, rests
+    said = {text_of(message).strip() for message in shared}
+    missing = [message for message in asked if text_of(message).strip() not in said]
+    return missing + shared if len(shared) > 1 or not missing else prompt, rests
+
+
+def parse(row: Row, shape: str, columns: Columns | None, transcripts: bool) -> Scored:
+    """A completion that is null gets no score."""
+    completions, scores = cells(row, shape)
+    scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
+    contents = [from_transcript(x) if transcripts else x for x in map(as_content, completions)]
+    if columns:
+        return *_with_history(columns.read(row)[0], contents, bool(columns.template)), scores
+    if None in completions:  # nothing tells where the other side's prompt ends
+        return "", contents, scores
+    prompt = _own_prompt(row, contents)
+    return prompt, [content[len(prompt) :] for content in contents], scores

@@ -1,0 +1,142 @@
+"""What users' functions may do without wrecking a run."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from processes import as_main, fork
+from support import command
+
+from benchmark.runs import metrics, train, write_jsonl
+from common.chat import user_code
+from common.errors import UserError
+
+FUNCTIONS = """
+import fcntl, multiprocessing, os, signal, sys, threading, time
+
+def size(text):
+    return len(text)
+
+def pooled(completions, **_):
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        scores = pool.map(size, completions)
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(99,))
+    child.start()
+    child.terminate()
+    child.join(20)
+    assert child.exitcode == -signal.SIGTERM
+    return scores
+
+def spawned():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply_async(size, ["abc"]).get(60)
+
+def leaves_a_child(completions, trainer_state, **_):
+    if trainer_state.global_step == 1 and "DIE" in os.environ:
+        if not os.fork():
+            time.sleep(20)
+        os._exit(9)
+    return [0] * len(completions)
+
+def exits(*_, **__):
+    sys.exit(0)
+
+async def exits_later(**_):
+    sys.exit(0)
+
+def hangs(completions, trainer_state, **_):
+    if trainer_state.global_step == 1:
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        time.sleep(300)
+    return [0] * len(completions)
+
+def wanders(completions, **_):
+    os.chdir("/")
+    return [0] * len(completions)
+
+def for_messages(completions, trainer_state, log_metric, max_tokens, **_):
+    for value in (1, 3):
+        log_metric("seen", value)
+    log_metric("epoch", trainer_state.epoch)
+    return [len(completion[0]["content"]) for completion in completions]
+
+def huge(completions, **_):
+    return [10**400] * len(completions)
+
+def floods(messages, row):
+    return "a" * 2**22
+
+def halves(messages, row):
+    return "\\ud800"
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    return lambda name: f"{tmp_path}/mine.py:{name}"
+
+
+def test_pools_and_terminate_work_under_fork(small, own):
+    assert metrics(train("grpo", **small("grpo", reward=own("pooled"))))[1]["reward/mean"] > 0
+
+
+def test_a_spawned_process_finds_the_function(own, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))  # or it would import pytest's
+    assert user_code.load_function(own("spawned"))() == 3
+
+
+def test_a_child_does_not_hold_the_folder(small, own):
+    flags = small("grpo", reward=own("leaves_a_child"), resume=True)
+    assert fork(partial(as_main, command("grpo", **flags)), env={"DIE": "1"}).returncode == 9
+    assert len(metrics(train("grpo", **flags))) == 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "message"),
+    [
+        ("reward", "exits", "The reward exits raised SystemExit"),
+        ("reward", "exits_later", "The reward exits_later raised SystemExit"),
+        ("env", "exits", "mine.py:exits raised SystemExit"),
+        ("reward", "for_messages", "pass --conversational"),
+        ("reward", "huge", "must be finite"),
+        ("env", "floods", "4,194,304 characters"),
+        ("env", "halves", "surrogate"),
+    ],
+)
+def test_what_goes_wrong_is_named(small, own, flag, name, message):
+    with pytest.raises(UserError, match=message):
+        train("grpo", **small("grpo", **{flag: own(name)}))
+
+
+def test_a_function_that_hangs_is_named_and_a_signal_ends_the_run(small, own):
+    flags = small("grpo", reward=own("hangs"), save_every=0)
+    result = fork(
+        partial(exec, "from common.chat import user_code; user_code.PATIENCE = 0.3", {}),
+        partial(as_main, command("grpo", **flags)),
+    )
+    assert result.returncode == 143 and "The reward hangs has not returned" in result.stderr
+    assert os.listdir(Path(flags["output_dir"], "checkpoints")) == ["step-000001"]
+
+
+def test_changing_the_folder_does_not_move_the_run(small, own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("grpo", **small("grpo", reward=own("wanders"), output_dir="run"))
+    assert len(metrics(tmp_path / "run")) == 2 and (tmp_path / "run/model").is_dir()
+
+
+def test_trls_contract(small, own, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+1", "solution": "2", "max_tokens": 5}] * 10)
+    rewards = [own("for_messages"), "trl.rewards:accuracy_reward"]
+    row = metrics(train("grpo", **small("grpo", dataset=data, reward=rewards, conversational=True)))[1]
+    assert (row["reward/seen/mean"], row["reward/epoch/mean"], row["reward/accuracy_reward/mean"]) == (2, 0.5, 0)
+    assert "for_messages gets plainrl's own max_tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [{"group_size": 10**6}, {"seed": 2**64}, {"top_p": 1e-50}], ids=str)
+@pytest.mark.parametrize("script", ["grpo", "rloo", "ppo"])
+def test_flags_out_of_reach_are_refused_at_once(script, options):
+    with pytest.raises(UserError, match="--[a-z-]+ must be"):
+        train(script, model="./none", **options)
