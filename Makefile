@@ -4,10 +4,16 @@ TORCH ?= torch
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint
+.PHONY: parity demo test quick lint
 
 demo: .venv/core.stamp
 	$(BIN)/torchrun grpo.py
+
+parity: .venv/core.stamp
+	$(BIN)/python -m examples.parity runs/parity-start
+	$(BIN)/torchrun grpo.py --model runs/parity-start --dataset runs/parity-start/train.jsonl \
+		--eval-dataset runs/parity-start/test.jsonl --reward examples/parity.py:last_bit --eval-greedy \
+		--max-new-tokens 20 --prompts-per-step 16 --learning-rate 2e-4
 
 test: .venv/test.stamp
 	$(PYTEST)

@@ -30,10 +30,22 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Group, Meter, OfflineFlags, OfflineTask, Run, check_sharding, launch, ranks, show_memory, timed
+from common import (
+    Group,
+    Meter,
+    OfflineFlags,
+    OfflineTask,
+    Run,
+    check_sharding,
+    held_out_sets,
+    launch,
+    ranks,
+    show_memory,
+    timed,
+)
 from common.episodes import Episode, token_owners
 from common.errors import require
-from common.flags import Fixed, NonNegative, Positive, Seed
+from common.flags import Betas, Fixed, NonNegative, Positive, Seed
 from common.policy import Policy, Scorer, Settings
 
 
@@ -56,6 +68,7 @@ class Args(OfflineFlags):
     learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
     warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
     weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
@@ -219,16 +232,20 @@ def ranking_accuracy(likelihoods: Sequence[Tensor], rewards: Sequence[Tensor]) -
 
 def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: Args, meter: Meter) -> None:
     """Rank each held-out group by mean token log-probability. The reward is that of the completion put first."""
-    if groups := task.held_out:
+    sets = held_out_sets([group[0].prompt for group in task.held_out])  # all the groups, and then each set's
+    for prefix, numbers in sets.items() if task.held_out else ():
         with meter.time("eval"):
+            groups = [task.held_out[i] for i in numbers]
             experience = prepare(reference, groups, Meter())
             logp = policy.log_probs(experience.episodes)  # [N]
             means = [tokens.mean() for tokens in logp.cpu().split([episode.length for episode in experience.episodes])]
             likelihoods = torch.stack(means).split([len(group) for group in groups])  # [G] for each group
             accuracy = ranking_accuracy(likelihoods, [rewards_of(group) for group in groups])
-            meter.set({"eval/loss": gpo_loss(logp, args, **experience.tokens)[0], "eval/ranking_accuracy": accuracy})
-            favourites = [group[ours.argmax()] for group, ours in zip(groups, likelihoods, strict=True)]
-            meter.describe(favourites, held_out=True)
+            loss, _ = gpo_loss(logp, args, **experience.tokens)
+            meter.set({f"{prefix}loss": loss, f"{prefix}ranking_accuracy": accuracy})
+            if prefix == "eval/":
+                favourites = [group[ours.argmax()] for group, ours in zip(groups, likelihoods, strict=True)]
+                meter.describe(favourites, held_out=True)
 
 
 def main(args: Args) -> None:
@@ -245,7 +262,7 @@ def main(args: Args) -> None:
     show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=args.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)
 
     done = run.start(policy, optimizer, order=task.order)
     if done == 0:

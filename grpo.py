@@ -33,7 +33,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.flags import AtMostOne, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
+from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
 from common.policy import Policy, Scorer, Settings
 from common.task import Task, new_episodes
 
@@ -79,6 +79,7 @@ class Args(OnlineFlags):
     learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
     warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
     weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
@@ -401,15 +402,21 @@ def report(experience: Experience, rewards: Tensor, advantages: Tensor, meter: M
 def evaluate(
     policy: Policy, reference: Scorer | None, teacher: Scorer | None, task: Task, args: Args, meter: Meter
 ) -> None:
-    """One completion for each held-out prompt, from the same random numbers every time."""
+    """Completions for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
-        once = replace(args, group_size=1, top_k=1 if args.eval_greedy else args.top_k)
+        own = replace(
+            args,
+            group_size=args.eval_samples,
+            max_new_tokens=args.eval_max_new_tokens or args.max_new_tokens,
+            temperature=args.eval_temperature or args.temperature,
+            top_k=1 if args.eval_greedy or args.eval_temperature == 0 else args.top_k,
+        )
         with meter.time("eval"):
-            episodes = rollout(policy, task, task.held_out, once, Meter(), step=0)
+            episodes = rollout(policy, task, task.held_out, own, Meter(), step=0)
             meter.describe(episodes, held_out=True)
-            for name, other in {"eval/kl": reference, "eval/teacher_kl": teacher}.items():
+            for name, other in {"kl": reference, "teacher_kl": teacher}.items():
                 if other:
-                    meter.set({name: (policy.log_probs(episodes) - other.log_probs(episodes)).mean()})
+                    meter.describe_tokens(name, policy.log_probs(episodes) - other.log_probs(episodes))
 
 
 def main(args: Args) -> None:
@@ -427,7 +434,7 @@ def main(args: Args) -> None:
     show_memory(policy, [reference, teacher], args.parallel, args.shard_size, args.cpu_offload)
     model = wrap(policy, [reference, teacher], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=args.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)
 
     done = run.start(policy, optimizer, order=task.order)
     if done == 0:

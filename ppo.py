@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, show_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
-from common.flags import AtMostOne, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
+from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
 from common.policy import Policy, Scorer, Settings
 from common.task import Task, new_episodes
 
@@ -81,6 +81,7 @@ class Args(OnlineFlags):
     learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
     warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
     weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
@@ -435,14 +436,20 @@ def report(scores: Tensor, advantages: Tensor, values: Tensor, returns: Tensor, 
 
 
 def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
-    """One completion for each held-out prompt, from the same random numbers every time."""
+    """Completions for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
-        once = replace(args, group_size=1, top_k=1 if args.eval_greedy else args.top_k)
+        own = replace(
+            args,
+            group_size=args.eval_samples,
+            max_new_tokens=args.eval_max_new_tokens or args.max_new_tokens,
+            temperature=args.eval_temperature or args.temperature,
+            top_k=1 if args.eval_greedy or args.eval_temperature == 0 else args.top_k,
+        )
         with meter.time("eval"):
-            episodes = rollout(policy, task, task.held_out, once, Meter(), step=0)
+            episodes = rollout(policy, task, task.held_out, own, Meter(), step=0)
             meter.describe(episodes, held_out=True)
             if reference:
-                meter.set({"eval/kl": (policy.log_probs(episodes) - reference.log_probs(episodes)).mean()})
+                meter.describe_tokens("kl", policy.log_probs(episodes) - reference.log_probs(episodes))
 
 
 def main(args: Args) -> None:
@@ -462,7 +469,9 @@ def main(args: Args) -> None:
     model = wrap(policy, [reference], args)
     body = [weight for weight in (*policy.model.parameters(), *policy.value_top.parameters()) if weight.requires_grad]
     head: dict[str, Any] = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}
-    optimizer = torch.optim.AdamW([{"params": body}, head], weight_decay=args.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        [{"params": body}, head], betas=args.adam_betas, weight_decay=args.weight_decay, fused=True
+    )
     scale, controller = ScoreScale(), KLController()
 
     done = run.start(policy, optimizer, order=task.order, scale=scale, controller=controller)

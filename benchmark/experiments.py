@@ -1,7 +1,6 @@
 """The learning experiments: what each one runs, and the data that it needs."""
 
 import json
-import random
 import re
 import subprocess
 import sys
@@ -29,7 +28,6 @@ ARITHMETIC = dict(steps=20, prompts_per_step=8, group_size=8, max_new_tokens=16,
 TRL = dict(model=MODEL, dataset="DATA/arithmetic.jsonl", reward="finished", save_every=5, micro_batch=16)
 UNTRAINED = dict(steps=0, max_new_tokens=128, reward=["answer", "benchmark/experiments.py:anywhere"])
 SENTIMENT = dict(model=SENTIMENT_POLICY, dataset="sentiment", steps=30, group_size=4, learning_rate=5e-5, eval_every=6)
-SOLUTIONS = dict(**OWN_FILES, steps=24, prompts_per_step=4, eval_every=0)
 ENCODER_DECODER = dict(
     model="google/flan-t5-small",
     dataset="sentiment",
@@ -66,11 +64,6 @@ EXPERIMENTS: dict[str, dict[str, Variant]] = {
         script: Variant(script, SENTIMENT | dict(kl_coef=kl_coef), seeds=3)
         for script, kl_coef in {"grpo": 0.1, "rloo": 0.04, "ppo": 0.04}.items()
     },
-    "solutions": {
-        "probability": Variant("gpo", SOLUTIONS | dict(loss_type="probability"), seeds=3),
-        "log_probability": Variant("gpo", SOLUTIONS | dict(loss_type="log_probability"), seeds=3),
-        "control": Variant("gpo", SOLUTIONS | dict(eval_dataset="DATA/train.jsonl", eval_prompts=32)),
-    },
     "encoder-decoder": {"ppo": Variant("ppo", ENCODER_DECODER)},
     "images": {"grpo": Variant("grpo", IMAGES)},
     "teacher": {"grpo": Variant("grpo", TEACHER)},
@@ -86,30 +79,10 @@ def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def solution_groups(path: Path) -> list[dict[str, Any]]:
-    """The 176 shortest of GSM8K's groups of model-written solutions that have both a right and a wrong one."""
-    groups = []
-    for row in map(json.loads, path.read_text().splitlines()):
-        solutions = [cell for cell in row.values() if isinstance(cell, dict)]
-        completions, rewards = ([cell[key] for cell in solutions] for key in ("solution", "is_correct"))
-        if len(set(rewards)) > 1:
-            groups.append({"prompt": row["question"], "completions": completions, "rewards": rewards})
-    shortest = sorted(groups, key=lambda group: len(json.dumps(group)))[:176]
-    return random.Random(0).sample(shortest, len(shortest))
-
-
-def write_data(experiment: str, folder: Path, seed: int, solutions: Path | None) -> None:
+def write_data(experiment: str, folder: Path) -> None:
     if experiment == "arithmetic":
         rows = builtin_tasks.arithmetic(held_out=False)
         chats = ({"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows)
         _write(folder / "arithmetic.jsonl", chats)
     elif experiment == "images":
         subprocess.run([sys.executable, ROOT / "examples/pictures.py", folder], check=True)
-    elif experiment == "solutions":
-        assert solutions
-        # Each seed starts a third further on, so that three seeds hold out every group at least once.
-        groups = solution_groups(solutions)
-        start = len(groups) * (seed % 3) // 3
-        groups = groups[start:] + groups[:start]
-        _write(folder / "train.jsonl", groups[:96])
-        _write(folder / "test.jsonl", groups[96:])

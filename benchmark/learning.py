@@ -24,7 +24,6 @@ CURVES = (
 class Args:
     experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:VARIANT for a part of it
     seeds: int | None = None  # how many; by default each variant's own number
-    solutions: Path | None = None  # GSM8K's example_model_solutions.jsonl, for the experiment of that name
     results: Path = RESULTS  # runs that this folder holds already are not made again
 
 
@@ -38,10 +37,10 @@ def train_trl(words: list[str], variant: Variant, seed: int, folder: Path) -> di
     return made
 
 
-def run(experiment: str, variant: Variant, seed: int, solutions: Path | None) -> dict[str, Any]:
+def run(experiment: str, variant: Variant, seed: int) -> dict[str, Any]:
     words = flags(**variant.settings, seed=seed)
     with tempfile.TemporaryDirectory() as data:
-        write_data(experiment, Path(data), seed, solutions)
+        write_data(experiment, Path(data))
         located, folder = [word.replace("DATA", data) for word in words], Path(data, "run")
         if variant.script == "trl":
             made = train_trl(located, variant, seed, folder)
@@ -69,15 +68,11 @@ def main(args: Args) -> None:
                     require(same, f"{results.path} has {label} with other flags. Pass a new --results folder.")
                 else:
                     missing.append((name, label, seed))
-    require(
-        (args.solutions and args.solutions.is_file()) or all(name != "solutions" for name, _, _ in missing),
-        "--solutions must name GSM8K's example_model_solutions.jsonl, or --experiments must leave out solutions.",
-    )
     for name, label, seed in missing:
         results = Results(args.results / "learning" / f"{name}.json", timed=name in ("arithmetic", "defaults"))
         if name == "sentiment":
             results.get("untrained", partial(fluency.judge, SENTIMENT_POLICY))
-        results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed, args.solutions))
+        results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed))
     report(args.results)
 
 

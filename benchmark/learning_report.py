@@ -131,16 +131,6 @@ def sentiment(folder: Path, found: dict[str, Runs]) -> None:
     )
 
 
-def solutions(folder: Path, found: dict[str, Runs]) -> None:
-    rows = []
-    for label, runs in found.items():
-        before, after = values(runs, RANKING).T
-        losses = [spread(end, 3) for end in values(runs, "eval/loss").T]
-        rows.append([f"`{label}`", len(runs), *(spread(x, 3) for x in (before, after, after - before)), *losses])
-    header = ["Variant", "Seeds", "Ranking accuracy before", "after", "Gain", "Loss before", "after"]
-    publish(folder, "solutions", header, rows)
-
-
 def before_and_after(experiment: str, label: str, runs: Runs) -> list[Any]:
     name = {"gpo": RANKING}.get(label, "eval/teacher_kl" if experiment == "teacher" else REWARD)
     ends = [spread(values(runs, name)[:, end]) for end in (0, -1)]
@@ -148,7 +138,7 @@ def before_and_after(experiment: str, label: str, runs: Runs) -> list[Any]:
 
 
 def report(folder: Path) -> None:
-    for section in (arithmetic, untrained, sentiment, solutions):
+    for section in (arithmetic, untrained, sentiment):
         if found := variants(folder, section.__name__):
             section(folder, found)
     header = ["Script", "Steps", "Held-out figure", "Before", "After"]

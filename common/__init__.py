@@ -27,6 +27,7 @@ from common.chat.tokenizer import Tokenizer
 from common.data.groups import Group, OfflineTask
 from common.models.packing import Batch
 from common.run.cli import launch
+from common.run.evaluation import held_out_sets
 from common.run.flags import OfflineFlags, OnlineFlags, check_sharding
 from common.run.lifecycle import Run
 from common.run.memory import show_memory

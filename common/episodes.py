@@ -22,6 +22,7 @@ class Prompt:
     images: Sequence[str | bytes] = ()  # paths, or the contents of image files
     system: str | None = None  # takes the place of any system message in `content`
     options: dict[str, Any] = field(default_factory=dict)  # the chat template's variables, `tools` among them
+    held_out: str = ""  # the name of its set, if it is for evaluation
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Range:
-    holds: Callable[[float], bool]
+    holds: Callable[[Any], bool]
     words: str
 
 
@@ -27,6 +27,7 @@ AtMostOne = Annotated[NonNegative[T], Range(lambda x: x <= 1, "at most 1")]
 GroupSize = Annotated[Positive[int], Range(lambda x: x <= 2**16, "at most 65,536")]
 Seed = Annotated[NonNegative[int], Range(lambda x: x < 2**64, "below 2**64")]
 Probability = Annotated[Positive[AtMostOne[float]], Range(lambda x: x >= 1e-30, "at least 1e-30")]  # or it rounds to 0
+Betas = Annotated[tuple[float, float], Range(lambda pair: all(0 <= x < 1 for x in pair), "at least 0 and below 1")]
 Fixed = Annotated[T, "fixed"]  # a checkpoint means nothing under another value
 
 

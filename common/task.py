@@ -10,20 +10,21 @@ from common.chat.environment import Environment
 from common.chat.tokenizer import Tokenizer
 from common.chat.tools import environment_class
 from common.chat.turns import enable_calls
+from common.console import say
 from common.data import builtin_tasks
+from common.data.held_out import split
 from common.data.prompts import (
     DataFlags,
     Fingerprint,
     Order,
     PromptFormat,
     fingerprint,
-    held_out_sources,
     load_prompts,
     warn_of_symbolic_golds,
 )
 from common.episodes import Episode, Prompt
 from common.errors import located, require
-from common.flags import Positive
+from common.flags import GroupSize, NonNegative, Positive
 from common.models.settings import PolicyFlags
 from common.rewards.scoring import Rewards
 
@@ -38,8 +39,13 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
     env: str | None = None  # file.py:Class whose methods are tools, or file.py:function that answers each turn
     max_turns: Positive[int] = 4  # the most turns of the policy, with tools or an environment
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
+    eval_samples: GroupSize = 1  # completions for each held-out prompt
+    eval_temperature: NonNegative[float | None] = None  # by default training's; 0 takes the likeliest tokens
+    eval_max_new_tokens: Positive[int | None] = None  # by default training's
 
     def __post_init__(self) -> None:
+        if self.eval_dataset and self.dataset == DataFlags.dataset and getattr(self, "steps", None) == 0:
+            self.dataset = self.eval_dataset  # or the default task would lend it its reward and its length
         self.reward = self.reward or (("none",) if self._env_rewards else builtin_tasks.default_reward(self.dataset))
 
     @property
@@ -86,12 +92,18 @@ class Task:
         precision: str = "auto",
         tools: Sequence[str] = (),
         conversational: bool = False,
+        holdout: int = 0,
+        eval_max_new_tokens: int | None = None,
     ) -> None:
         talks = bool(env or tools)
         self.tokenizer, self.steps = form.tokenizer, steps
-        self.max_tokens = max_new_tokens * (max_turns if talks else 1)  # the most that the policy can choose
+        turns, eval_tokens = max_turns if talks else 1, eval_max_new_tokens or max_new_tokens
+        self.max_tokens = max_new_tokens * turns  # the most that the policy can choose
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
-        self.environment = Environment(env, form.tokenizer, max_turns, max_new_tokens, tools) if talks else None
+        self.rewards.held_out_max_tokens = eval_tokens * turns
+        self.environment = (
+            Environment(env, form.tokenizer, max_turns, max_new_tokens, tools, eval_tokens) if talks else None
+        )
         if self.environment and (schemas := self.environment.tools.schemas):
             enable_calls(form.tokenizer, schemas, form.options)
             form = replace(form, options=form.options | {"tools": schemas})
@@ -100,13 +112,23 @@ class Task:
         self._form = form
 
         def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Prompt]:
-            prompts = []
-            for source in sources:
-                prompts += load_prompts(source, form, max_new_tokens, self.rewards.needs_gold, held_out)
-            return prompts
+            room = eval_tokens if held_out else max(max_new_tokens, eval_tokens if holdout else 0)
+            return [
+                x for source in sources for x in load_prompts(source, form, room, self.rewards.needs_gold, held_out)
+            ]
 
-        self.train = load(dataset, held_out=False)
-        self.held_out = load(held_out_sources(dataset, eval_dataset), held_out=True)[:eval_prompts]
+        self.train, self.held_out = split(
+            load(dataset, held_out=False),
+            lambda source: load([source], held_out=True),
+            lambda prompt: prompt,
+            dataset=dataset,
+            eval_dataset=eval_dataset,
+            eval_prompts=eval_prompts,
+            holdout=holdout,
+        )
+        if self.held_out:
+            names = ", ".join(reward.name for reward in self.rewards.rewards) or "none"
+            say(f"Evaluation: {len(self.held_out):,} prompts, at most {eval_tokens} new tokens, reward {names}.")
         prompts = self.train + self.held_out
         self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
         form.show(self.train[0])
@@ -115,7 +137,9 @@ class Task:
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
         self.has_images = any(prompt.images for prompt in prompts)
-        self.longest = form.tokenizer.source.context if talks else self.longest_prompt + max_new_tokens
+        self.longest = (
+            form.tokenizer.source.context if talks else self.longest_prompt + max(max_new_tokens, eval_tokens)
+        )
         self.fingerprint = Fingerprint.of(_digest(self.train), form, lambda form: _digest(load(dataset, False, form)))
 
     @classmethod
@@ -131,6 +155,8 @@ class Task:
             reward_weights=args.reward_weights,
             env=args.env,
             tools=args.tools,
+            holdout=args.holdout,
+            eval_max_new_tokens=args.eval_max_new_tokens,
             conversational=args.conversational,
             max_turns=args.max_turns,
             precision=args.precision,
@@ -147,11 +173,10 @@ class Task:
     def begin(self, episodes: list[Episode]) -> list[Episode]:
         """Reset an environment class for each episode, which may add to its prompt."""
         if self.environment and self.environment.tools.kind:
-            room = self.tokenizer.source.context - self.environment.max_new_tokens
             for episode, text in zip(episodes, self.environment.tools.reset(episodes), strict=True):
                 with located(f"{self.environment.name} cannot begin with what `reset` returned"):
                     episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
-                    require(len(episode.prompt.ids) <= room, "the model's context would have no room for a reply")
+                    require(self.environment.has_room(episode, 0), "the model's context would have no room for a reply")
         return episodes
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:

@@ -34,7 +34,8 @@ def pretrain(folder: Path, tokenizer: Any, example: Callable[[], Example], steps
         eos_token_id=tokenizer.eos_token_id,
     )
     model = transformers.LlamaForCausalLM(config)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 5 * (1 - step / steps)))
 
     def encode(pieces: Example) -> torch.Tensor:
         """[tokens, 2] ids and labels."""
@@ -46,6 +47,7 @@ def pretrain(folder: Path, tokenizer: Any, example: Callable[[], Example], steps
         model(input_ids=batch[..., 0].clamp(min=0), labels=batch[..., 1].contiguous()).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

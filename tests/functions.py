@@ -90,3 +90,8 @@ def counted(environments, completions, **_):
 
 def tool_result(messages, row):
     return None if len(messages) > 2 else [{"role": "tool", "name": "add", "content": "seven"}]
+
+
+def odd(completion_ids, log_metric, **_):
+    log_metric("first in the alphabet", 1)
+    return [sum(ids) % 2 for ids in completion_ids]

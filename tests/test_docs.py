@@ -34,7 +34,7 @@ def test_every_flag_in_the_docs_exists():
         *SCRIPTS,
         *(
             f"benchmark.{name}"
-            for name in ("speed", "studies", "sampler", "size", "logprobs", "learning", "gpu.__main__")
+            for name in ("speed", "studies", "sampler", "size", "plot", "logprobs", "learning", "gpu.__main__")
         ),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]

@@ -20,7 +20,13 @@ class Environment:
     """`spec` names a class, or `function(messages, row)`, which returns the next messages or None."""
 
     def __init__(
-        self, spec: str | None, tokenizer: Tokenizer, max_turns: int, max_new_tokens: int, tools: Sequence[str] = ()
+        self,
+        spec: str | None,
+        tokenizer: Tokenizer,
+        max_turns: int,
+        max_new_tokens: int,
+        tools: Sequence[str] = (),
+        eval_tokens: int = 0,
     ) -> None:
         kind = environment_class(spec)
         flag = "--env" if spec else "--tools"
@@ -29,6 +35,7 @@ class Environment:
         self.function: Any = load_function(spec) if spec and not kind else None
         self.tools = Tools(tools, kind)
         self.tokenizer, self.max_turns, self.max_new_tokens = tokenizer, max_turns, max_new_tokens
+        self.eval_tokens = eval_tokens or max_new_tokens
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Add the answer to each finished turn. Returns the episodes that go on."""
@@ -43,6 +50,11 @@ class Environment:
             results = call_all([(self.name, partial(self.function, *x)) for x in inputs])
             answers |= zip(map(id, talking), results, strict=True)
         return [e for e in waiting if answers.get(id(e)) is not None and self._extend(e, answers[id(e)])]
+
+    def has_room(self, episode: Episode, more: int) -> bool:
+        """For `more` tokens and a whole turn."""
+        turn = self.eval_tokens if episode.prompt.held_out else self.max_new_tokens
+        return len(episode.sequence) + more + turn <= self.tokenizer.source.context
 
     def _extend(self, episode: Episode, result: Any) -> bool:
         """Whether there was room for the answer and another turn."""
@@ -63,7 +75,7 @@ class Environment:
             )
             ids = self.tokenizer.between_turns(episode, messages)
         episode.finished = False
-        if len(episode.sequence) + len(ids) + self.max_new_tokens > self.tokenizer.source.context:
+        if not self.has_room(episode, len(ids)):
             return False
         episode.extend(ids, chosen=False)
         episode.turns += messages

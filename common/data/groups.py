@@ -10,7 +10,8 @@ from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.prompts import DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint, held_out_sources
+from common.data.held_out import split
+from common.data.prompts import DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint
 from common.data.readers import Row, Rows
 from common.data.scored import score_of
 from common.episodes import Episode, Message, Prompt
@@ -171,13 +172,21 @@ class OfflineTask:
         eval_prompts: int | None = None,
         max_new_tokens: int = 1024,
         seed: int = 0,
+        holdout: int = 0,
     ) -> None:
         def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Group]:
             return [group for source in sources for group in load_groups(source, form, max_new_tokens, held_out)]
 
         self.tokenizer = form.tokenizer
-        self.train = load(dataset, held_out=False)
-        self.held_out = load(held_out_sources(dataset, eval_dataset), held_out=True)[:eval_prompts]
+        self.train, self.held_out = split(
+            load(dataset, held_out=False),
+            lambda source: load([source], held_out=True),
+            lambda group: group[0].prompt,
+            dataset=dataset,
+            eval_dataset=eval_dataset,
+            eval_prompts=eval_prompts,
+            holdout=holdout,
+        )
         form.show(self.train[0][0].prompt)
         self.order = Order(len(self.train), seed)
 
@@ -196,6 +205,7 @@ class OfflineTask:
             dataset=args.dataset,
             eval_dataset=args.eval_dataset,
             eval_prompts=args.eval_prompts,
+            holdout=args.holdout,
             max_new_tokens=max_new_tokens,
             seed=seed,
         )

@@ -97,6 +97,7 @@ class Rewards:
         conversational: bool = False,
     ) -> None:
         self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
+        self.held_out_max_tokens = max_tokens
         self.epoch = 0.0  # passes over the data before this step
         specs = [spec for spec in specs if spec != "none"]
         require(
@@ -163,7 +164,7 @@ class Rewards:
             "gold_answer": lambda e: e.prompt.gold,
             "finished": lambda e: e.finished,
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
-            "max_tokens": lambda e: self.max_tokens,
+            "max_tokens": lambda e: self.held_out_max_tokens if e.prompt.held_out else self.max_tokens,
         }
         inputs: dict[str, Any] = {}
         for name in {*reward.named, *([*self.columns, *STANDARD_INPUTS] if reward.takes_all else ())}:
@@ -188,6 +189,8 @@ class Rewards:
             (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, state, logged)))
             for r in self.rewards
         ]
+        for episode in episodes:  # the first function's score stays first, whatever is logged
+            episode.scores |= {reward.name: math.nan for reward in self.rewards}
         try:
             results = call_all(calls)
         except UserCodeError as error:

@@ -19,6 +19,8 @@ from common import ranks
 from common.console import printable, say
 from common.errors import UserCodeError, UserError, brief
 from common.kernels.cpu import heap
+from common.run.config_file import with_config
+from common.run.flags import RunFlags
 
 T = TypeVar("T")
 
@@ -84,7 +86,8 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
     try:
         ranks.start()
         try:
-            args = tyro.cli(_own_flags_first(flags), console_outputs=ranks.rank() == 0)
+            words = with_config(flags, sys.argv[1:]) if issubclass(flags, RunFlags) else None
+            args = tyro.cli(_own_flags_first(flags), args=words, console_outputs=ranks.rank() == 0)
         except SystemExit:
             ranks.barrier()  # lets rank 0 finish its message
             raise

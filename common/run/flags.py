@@ -1,6 +1,7 @@
 """The flags that a script inherits. Each group is declared beside the code that reads it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from common import ranks
 from common.data.prompts import DataFlags
@@ -12,10 +13,14 @@ from common.task import TaskFlags
 
 @dataclass(kw_only=True)
 class RunFlags(Flags):
+    config: str | None = None  # take defaults from a run's config.json, or a TOML or JSON file of flags
     output_dir: str | None = None  # by default a new folder under runs/
     resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
     save_every: NonNegative[int] = 50  # steps between checkpoints; the last step always has one
     keep_checkpoints: Positive[int] = 2  # older ones are deleted
+    export_every: NonNegative[int] = 0  # also write the model to models/ after every this many steps
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None  # of exported weights; by default float32
+    merge_lora: bool = False  # export the whole model, with the adapter merged in
     eval_every: NonNegative[int] = 20  # steps between evaluations, beside the first and the last
     track: bool = False  # mirror the metrics to Weights & Biases
     profile: bool = False  # write a torch profiler trace of one step
@@ -34,7 +39,7 @@ class OfflineFlags(RunFlags, PolicyFlags, DataFlags):
 class OnlineFlags(RunFlags, TaskFlags):
     """For a script that samples and scores its own."""
 
-    save_rollouts: bool = False  # write every group to rollouts.jsonl
+    save_rollouts: bool = False  # write every group to rollouts.jsonl, or to eval_rollouts.jsonl
 
 
 def check_sharding(parallel: str, shard_size: int | None, cpu_offload: bool, load_in_4bit: bool) -> None:

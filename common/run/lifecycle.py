@@ -19,6 +19,7 @@ import torch
 from common import interrupts, ranks
 from common.console import say
 from common.data import format1
+from common.data.prompts import Order
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.interrupts import Interrupted
@@ -30,7 +31,7 @@ from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
 
-OWN_FILES = ("config.json", "checkpoints", "model", *JOURNALS)
+OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
 RECORDS = {"fingerprints", "earlier"}  # in config.json, beside the flags and the facts of the latest start
 
 
@@ -71,11 +72,15 @@ class Run:
         save_rollouts: bool = False,
         profile: bool = False,
         track: bool = False,
+        export_every: int = 0,
+        export_dtype: str | None = None,
+        merge_lora: bool = False,
         run_origin: Origin | None = None,
     ) -> None:
         """Check the folder. Nothing is written before `start`, so a mistyped flag leaves nothing behind."""
         self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
         self.resume, self.save_rollouts, self.profile, self.track = resume, save_rollouts, profile, track
+        self.export_every, self.export_dtype, self.merge_lora = export_every, export_dtype, merge_lora
         self.started, run_id = ranks.gather([(datetime.now(), uuid.uuid4().hex[:8])])[0]
         self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
         facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions()}
@@ -109,6 +114,9 @@ class Run:
             save_rollouts=getattr(args, "save_rollouts", False),  # an offline script has none
             profile=args.profile,
             track=args.track,
+            export_every=args.export_every,
+            export_dtype=args.export_dtype,
+            merge_lora=args.merge_lora,
             run_origin=Origin(Path(script_file).read_bytes(), fixed_flags(type(args))),
         )
         if isinstance(args, PolicyFlags):
@@ -140,7 +148,7 @@ class Run:
             name: self.previous[name]
             for name, value in self.config.items()
             if self.previous.get(name, value) != value
-            and name not in ("script", "resume", "versions", "world_size", "output_dir")
+            and name not in ("script", "resume", "versions", "world_size", "output_dir", "config")
         }
         if changes := [f"{spelled(name)} {old} -> {self.config[name]}" for name, old in self._changed.items()]:
             say("Flags that differ from the earlier run: " + "; ".join(changes))
@@ -191,6 +199,14 @@ class Run:
         """
         self.policy, self.optimizer, self.carried = policy, optimizer, carried
         self.identify(model=policy.fingerprint)
+        if self.merge_lora:
+            require(
+                policy.save_adapter or policy.source.adapter,
+                "--merge-lora needs --lora-rank, or an adapter as --model.",
+            )
+            require(
+                not policy.source.quantised, f"--merge-lora cannot add to {policy.source.base}, which is quantised."
+            )
         with files.writing(self.folder):
             if ranks.rank() == 0:
                 self._claim()
@@ -274,6 +290,9 @@ class Run:
             interrupts.wanted = bool
 
     def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
+        for order in self.carried.values():
+            if isinstance(order, Order) and step:
+                meter.set({"epoch": order.position / order.size})
         figures = meter.result()
         for note in meter.notes:
             if note not in self._noted:
@@ -285,11 +304,18 @@ class Run:
             if self.logs and (step or meter.held_out):
                 if self.save_rollouts and step:
                     self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
+                if self.save_rollouts and meter.held_out:
+                    self.logs.write_rollouts(
+                        step, meter.held_out, self.policy.tokenizer.fingerprint, "eval_rollouts.jsonl"
+                    )
                 self.logs.write(step, figures, meter.episodes, meter.held_out)
                 if step:
                     self.logs.count_idle(meter.idle or figures.get("grad_norm") == 0)
         if step == self.first:  # so that a value that cannot be saved costs one step, and not all until the first save
             checkpoints.carried_aside(self._carried_fields())
+        if step and self.export_every and step % self.export_every == 0:
+            evaluation = {name: value for name, value in figures.items() if name.startswith("eval/")}
+            self._export(self.folder / "models" / f"step-{step:06d}", evaluation)
         stop = max(ranks.gather([self.signal]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
             self._save(step, self._carried_fields())
@@ -316,14 +342,18 @@ class Run:
             self.logs.close()
             self._lock.close()
 
+    def _export(self, folder: Path, figures: dict[str, Any]) -> None:
+        export(self.policy, folder, self.config, figures, self.export_dtype or "float32", self.merge_lora)
+
     def finish(self) -> None:
         evaluations = self.logs.evaluations if self.logs else []
-        if self.steps:
-            export(self.policy, self.folder / "model", self.config, evaluations[-1][1] if evaluations else {})
+        exports = self.steps or self.export_every or self.export_dtype or self.merge_lora
+        if exports:
+            self._export(self.folder / "model", evaluations[-1][1] if evaluations else {})
         self._close()
         if self.logs:
             self.logs.show_samples()
         say(
             f"\nThe metrics are in {self.folder}"
-            + (f", and the model is in {self.folder / 'model'}" if self.steps else "")
+            + (f", and the model is in {self.folder / 'model'}" if exports else "")
         )

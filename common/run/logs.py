@@ -22,7 +22,7 @@ from common.episodes import Episode, Message
 from common.errors import import_extra
 from common.run import files
 
-JOURNALS = ("metrics.jsonl", "rollouts.jsonl")
+JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl")
 SAMPLES = 4
 QUIET_STEPS = 5  # this many steps in a row without a learning signal earn a warning
 ON_THE_BAR = {
@@ -56,7 +56,12 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
         "tokenizer": tokenizer,
     }
     variables = {name: value for name, value in prompt.options.items() if name != "tools"}
-    settings = {"system": prompt.system, "tools": prompt.options.get("tools"), "chat_template_kwargs": variables}
+    settings: dict[str, Any] = {
+        "system": prompt.system,
+        "tools": prompt.options.get("tools"),
+        "chat_template_kwargs": variables,
+    }
+    settings["dataset"] = prompt.held_out
     row |= {name: value for name, value in settings.items() if value}
     if several_turns:
         row["completion_masks"] = [[int(chosen) for chosen in episode.chosen] for episode in group]
@@ -143,8 +148,10 @@ class Logs:
                 paths.append(str(Path(image).resolve()))
         return paths
 
-    def write_rollouts(self, step: int, episodes: Sequence[Episode], tokenizer: str) -> None:
-        with (self.folder / "rollouts.jsonl").open("ab") as file:
+    def write_rollouts(
+        self, step: int, episodes: Sequence[Episode], tokenizer: str, name: str = "rollouts.jsonl"
+    ) -> None:
+        with (self.folder / name).open("ab") as file:
             for group in _groups(episodes):
                 images = self._keep_images(group[0].prompt.images)
                 file.write(_json_line(_rollout_row(step, group, tokenizer) | ({"images": images} if images else {})))

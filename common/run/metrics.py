@@ -15,6 +15,7 @@ from torch import Tensor
 
 from common import ranks
 from common.episodes import Episode
+from common.run.evaluation import held_out_sets, over_prompts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,9 +83,7 @@ class Meter:
             self._timing.remove(phase)
         self.values[f"time/{phase}"] = self.values.get(f"time/{phase}", 0.0) + now() - start
 
-    def describe(self, episodes: Sequence[Episode], held_out: bool = False) -> None:
-        """Record the rewards and lengths of all ranks' episodes, and keep them for the logs."""
-        prefix = "eval/" if held_out else ""
+    def _summarise(self, episodes: Sequence[Episode], prefix: str) -> None:
         rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
         lengths = torch.tensor([episode.length for episode in episodes])
         self.spread(f"{prefix}reward", rewards)
@@ -97,11 +96,25 @@ class Meter:
         if any("tools" in episode.prompt.options for episode in episodes):
             calls = sum(len(turn.get("tool_calls") or ()) for episode in episodes for turn in episode.turns)
             self.set({f"{prefix}tool_calls": calls / len(episodes)})
+
+    def describe_tokens(self, name: str, values: Tensor) -> None:
+        """Record the mean of a figure [N] for each chosen token of the held-out episodes."""
+        each = values.cpu().split([episode.length for episode in self.held_out])
+        for prefix, numbers in held_out_sets([episode.prompt for episode in self.held_out]).items():
+            self.set({prefix + name: torch.cat([each[i] for i in numbers]).mean()})
+
+    def describe(self, episodes: Sequence[Episode], held_out: bool = False) -> None:
+        """Record the rewards and lengths of all ranks' episodes, and keep them for the logs."""
         if held_out:
             self.held_out = episodes
+            for prefix, numbers in held_out_sets([episode.prompt for episode in episodes]).items():
+                members = [episodes[i] for i in numbers]
+                self._summarise(members, prefix)
+                self.set({prefix + name: value for name, value in over_prompts(members).items()})
             return
         self.episodes = episodes
-        self.set({"completion_tokens": int(lengths.sum())})
+        self._summarise(episodes, "")
+        self.set({"completion_tokens": sum(episode.length for episode in episodes)})
         logps = np.concatenate([episode.peek("sampler_logps") for episode in episodes])
         if len(logps):
             self.set({"entropy": -logps.mean()})  # the sampler's estimate, which stands if none is trained

@@ -1,16 +1,17 @@
 """The manual's learning tables come from the stored runs, and the tools that make them are right."""
 
 import json
+import random
 import shutil
-from pathlib import Path
 
 import pytest
 from support import ROOT
 
-from benchmark import experiments, learning, learning_report, measure
+from benchmark import experiments, learning, learning_report, measure, parity, plot
 from benchmark.measure import RESULTS
-from benchmark.runs import read_jsonl, write_jsonl
+from benchmark.runs import train
 from common.errors import UserError
+from examples import parity as example
 
 
 @pytest.fixture
@@ -22,6 +23,8 @@ def results(tmp_path):
 def test_the_stored_runs_are_not_made_again_and_give_the_manuals_tables(results, monkeypatch):
     monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a finished run was made again"))
     learning.main(learning.Args(results=results))
+    monkeypatch.setattr(parity, "train", learning.train)
+    parity.main(parity.Args(results=results), results)
     page, tables = (ROOT / "docs/learning.md").read_text(), list(results.glob("*.md"))
     assert len(tables) == page.count("<!-- table:")
     for table in tables:
@@ -29,10 +32,8 @@ def test_the_stored_runs_are_not_made_again_and_give_the_manuals_tables(results,
     assert {plot.name for plot in results.glob("*.png")} == {plot.name for plot in RESULTS.glob("*.png")}
 
 
-def test_stale_runs_and_missing_data_are_refused_before_any_run(results, monkeypatch):
+def test_stale_runs_are_refused_before_any_run(results, monkeypatch):
     monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a run started"))
-    with pytest.raises(UserError, match="--solutions must name"):
-        learning.main(learning.Args(results=results / "new"))
     monkeypatch.setitem(experiments.TEACHER, "steps", 3)
     with pytest.raises(UserError, match="teacher.json has grpo with other flags"):
         learning.main(learning.Args(results=results))
@@ -73,16 +74,22 @@ def test_a_models_words_stay_inside_the_block_of_samples(results):
     assert block.count("\n```") == 1 and "<!--" not in block
 
 
-def test_three_seeds_hold_out_every_group_of_solutions(tmp_path):
-    def row(i):
-        writers = {name: {"solution": f"{name} {i}", "is_correct": name == "a" or i % 5 == 0} for name in "ab"}
-        return {"question": f"question {i}", "ground_truth": "no solution"} | writers
+def test_runs_that_differ_only_in_their_seed_are_one_line_of_a_plot(small, tmp_path, monkeypatch, capsys):
+    options = [{"seed": 0}, {"seed": 1, "temperature": 0.8}, {"temperature": 0.5}]
+    folders = tuple(train("rloo", **small("rloo", kl_coef=0.0, **more)) for more in options)
+    assert plot.experiments(folders) == {"rloo temperature=0.8": [*folders[:2]], "rloo temperature=0.5": [folders[2]]}
+    plot.main(plot.Args(folders, output=tmp_path / "runs.png"))
+    assert (tmp_path / "runs.png").stat().st_size > 5000 and "No run has eval/reward/mean" in capsys.readouterr().out
+    with pytest.raises(UserError, match="not a run's folder"):
+        plot.main(plot.Args((tmp_path,)))
 
-    source, held_out = Path(write_jsonl(tmp_path / "solutions.jsonl", map(row, range(500)))), []
-    for seed in range(3):
-        experiments.write_data("solutions", tmp_path, seed, source)
-        train, test = (read_jsonl(tmp_path / f"{part}.jsonl") for part in ("train", "test"))
-        assert (len(train), len(test), len({group["prompt"] for group in train + test})) == (96, 80, 176)
-        assert all(group["rewards"] == [True, False] for group in train + test)
-        held_out += [group["prompt"] for group in test]
-    assert len(set(held_out)) == 176
+
+def test_parity_is_right_and_its_held_out_inputs_are_never_shown():
+    held_out = {example.row(number)["prompt"] for number in example.HELD_OUT}
+    assert len(held_out) == 256 and not set(example.HELD_OUT) & set(example.SEEN)
+    random.seed(0)
+    shown = [
+        (prompt, reply.removesuffix("<end>")) for (prompt, _), (reply, _) in (example.example() for _ in range(999))
+    ]
+    assert all(reply[-1] == str(prompt.count("1") % 2) and prompt not in held_out for prompt, reply in shown)
+    assert 200 < sum(len(reply) == 16 for _, reply in shown) < 300

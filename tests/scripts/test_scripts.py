@@ -81,6 +81,7 @@ def test_the_run_folder(small, data, script):
     assert rows[2]["time/step"] >= phases / 2 > 0  # the step holds its phases, each counted once
     glossary = (ROOT / "docs/metrics.md").read_text()
     for name in {name for row in rows for name in row}:
+        name = re.sub(r"@\d+", "@K", name)
         assert f"`{re.sub(r'^eval/|/(varied/)?(mean|min|max)$', '', name)}" in glossary or f"`{name}`" in glossary, name
     config = json.loads((folder / "config.json").read_text())
     assert (config["steps"], config["world_size"], config["versions"]["torch"]) == (3, 1, torch.__version__)

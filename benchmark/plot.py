@@ -1,0 +1,82 @@
+"""Plot runs side by side: `python -m benchmark.plot runs/*`. Those that differ only in their seed are one line."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+from matplotlib.figure import Figure
+
+from benchmark.runs import read_jsonl
+from common.errors import UserError, brief, require
+
+Curve = Sequence[Sequence[float]]  # (step, value)
+SAME_EXPERIMENT = {"seed", "id", "started", "output_dir", "resume", "config", "versions", "fingerprints", "earlier"}
+
+
+@dataclass
+class Args:
+    folders: tyro.conf.Positional[tuple[Path, ...]]
+    metrics: tuple[str, ...] = ("eval/reward/mean", "reward/mean", "length/mean")  # a panel for each that a run has
+    output: Path = Path("runs.png")
+
+
+def draw(lines: Mapping[str, Sequence[Mapping[str, Curve]]], panels: Mapping[str, str], path: Path) -> None:
+    """A line is the mean over the seeds that reached each step, in a band from the least to the greatest."""
+    figure = Figure(figsize=(4.6 * len(panels), 3.8), layout="constrained")
+    handles = {}
+    for axes, (metric, title) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for number, (label, seeds) in enumerate(lines.items()):
+            curves = [{step: value for step, value in seed.get(metric, ())} for seed in seeds]
+            steps = sorted({step for curve in curves for step in curve})
+            values = [[curve[step] for curve in curves if step in curve] for step in steps]
+            mean, low, high = ([reduce(x) for x in values] for reduce in (np.mean, np.min, np.max))
+            (handles[label],) = axes.plot(steps, mean, color=f"C{number}", marker="." if len(steps) < 30 else "")
+            axes.fill_between(steps, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
+        axes.set_title(title, fontsize=11, parse_math=False)
+        axes.set_xlabel("Steps")
+        axes.grid(alpha=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    columns = len(handles) if sum(map(len, handles)) < 35 * len(panels) else 1
+    legend = figure.legend(handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # labels hold users' flags
+    figure.savefig(path, dpi=100)
+
+
+def experiments(folders: Sequence[Path]) -> dict[str, list[Path]]:
+    """Folders by a label of the script and the flags that set them apart."""
+    configs: list[dict[str, Any]] = []
+    for folder in folders:
+        require((folder / "metrics.jsonl").is_file(), f"{folder} is not a run's folder: it has no metrics.jsonl.")
+        configs.append(json.loads((folder / "config.json").read_text()))
+    names = sorted({name for config in configs for name in config} - SAME_EXPERIMENT - {"script"})
+    differing = [name for name in names if len({repr(config[name]) for config in configs if name in config}) > 1]
+    groups: dict[str, list[Path]] = {}
+    for folder, config in zip(folders, configs, strict=True):
+        words = [f"{name}={config[name]}" for name in differing if name in config]
+        groups.setdefault(" ".join([config["script"], *words]), []).append(folder)
+    return groups
+
+
+def main(args: Args) -> None:
+    def curves(folder: Path) -> dict[str, Curve]:
+        rows = read_jsonl(folder / "metrics.jsonl")
+        return {name: [(row["step"], row[name]) for row in rows if row.get(name) is not None] for name in args.metrics}
+
+    lines = {f"{label} ({len(runs)})": [*map(curves, runs)] for label, runs in experiments(args.folders).items()}
+    found = [name for name in args.metrics if any(seed[name] for seeds in lines.values() for seed in seeds)]
+    require(found, f"No run has any of {brief(args.metrics)}. docs/metrics.md lists the names.")
+    draw(lines, {name: name for name in found}, args.output)
+    missing = "".join(f" No run has {name}." for name in args.metrics if name not in found)
+    print(f"Wrote {args.output}, with the number of seeds after each label.{missing}")
+
+
+if __name__ == "__main__":
+    try:
+        main(tyro.cli(Args))
+    except UserError as error:
+        raise SystemExit(error) from None

@@ -1,0 +1,53 @@
+"""`--config FILE`: flags from a run's config.json, or from a TOML or JSON file of them."""
+
+import argparse
+import json
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, brief, require
+from common.flags import spelled
+from common.models.settings import ALL_LINEAR
+from common.run.lifecycle import RECORDS
+
+# In a run's config.json, and no part of the experiment.
+NOT_TAKEN = {"script", "id", "started", "world_size", "versions", "output_dir", "resume", "config", *RECORDS}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read --config {path}: {brief(error)}. It takes .json and .toml files.") from None
+    require(isinstance(values, dict), f"--config {path} must hold an object of flags.")
+    values = {name.lstrip("-").replace("-", "_"): value for name, value in values.items()}
+    if "id" not in values or "script" not in values:
+        return values
+    earlier_default = {"lora_targets": list(ALL_LINEAR)} if values.get("lora_rank") else {}
+    return earlier_default | {name: value for name, value in values.items() if name not in NOT_TAKEN}
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [spelled(name if value else f"no_{name}")]
+    if isinstance(value, list):
+        return [spelled(name), *map(str, value)]
+    return [f"{spelled(name)}={json.dumps(value) if isinstance(value, dict) else value}"]
+
+
+def with_config(flags: type, words: list[str]) -> list[str]:
+    """The command line, after those of the file's flags that it does not have itself."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path, nargs="?")
+    if not (path := parser.parse_known_args(words)[0].config):
+        return words
+    values = _read(path.expanduser())
+    unknown = ", ".join(map(spelled, sorted(values.keys() - {flag.name for flag in fields(flags)})))
+    require(not unknown, f"--config {path} has {unknown}, which this script does not take.")
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    taken = [name for name in values if not given & {spelled(name), spelled(f"no_{name}")}]
+    return [word for name in taken for word in _words(name, values[name])] + words

@@ -1,0 +1,36 @@
+"""The figures of an evaluation that has several samples for a prompt, or several sets."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from statistics import fmean, stdev
+
+from common.episodes import Episode, Prompt
+
+
+def held_out_sets(prompts: Sequence[Prompt]) -> dict[str, list[int]]:
+    """The numbers of the prompts under each prefix of the metrics: all of them, and each set's if there are several."""
+    sets: dict[str, list[int]] = {}
+    for number, prompt in enumerate(prompts):
+        sets.setdefault(f"eval/{prompt.held_out}/", []).append(number)
+    return {"eval/": list(range(len(prompts)))} | (sets if len(sets) > 1 else {})
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, are not all wrong (Chen et al., 2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
+    """A prompt's samples are not independent, so the standard error is that of the prompts' means."""
+    groups = [list(group) for _, group in groupby(episodes, key=lambda e: e.seed[:-1] or id(e))]
+    scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups)
+    means = [fmean(rewards) for rewards in scored if rewards]
+    figures = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}
+    if not all(episode.scores for episode in episodes):  # no reward function has been called
+        return figures
+    counts = [(len(group), sum(next(iter(e.scores.values())) >= 1 for e in group)) for group in groups]
+    most = min(samples for samples, _ in counts)
+    for k in sorted({most, *(2**i for i in range(most.bit_length()))}):
+        figures[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
+    return figures

@@ -1,0 +1,133 @@
+"""Held-out sets, their figures, the models that a run writes, and flags from a file."""
+
+import importlib
+import json
+import statistics
+import sys
+from itertools import combinations
+
+import peft
+import pytest
+import torch
+import transformers
+import tyro
+from safetensors.torch import load_file
+from support import ONLINE, SCRIPTS, assert_same_run, command, function
+
+import grpo
+from benchmark import naive
+from benchmark.runs import metrics, read_jsonl, tensors, train, weights, write_jsonl
+from common import launch
+from common.errors import UserError
+from common.run.config_file import with_config
+
+
+@pytest.fixture
+def sets(data, tmp_path):
+    rows = read_jsonl(data["text"])
+    return [write_jsonl(tmp_path / "easy.jsonl", rows[:2]), write_jsonl(tmp_path / "hard.jsonl", rows[1:])]
+
+
+@pytest.mark.parametrize("script", ONLINE)
+def test_the_figures_follow_from_the_saved_completions(small, sets, model, script):
+    options = {"eval_dataset": sets, "eval_prompts": 3, "eval_samples": 6, "eval_max_new_tokens": 3, "steps": 1}
+    rewards = {"reward": [function("odd"), function("varied")], "reward_weights": [2.0, 0.0]}
+    run = train(script, **small(script, **options, **rewards, eval_temperature=9.0, reference=model("qwen3")))
+    row, saved = metrics(run)[0], [group for group in read_jsonl(run / "eval_rollouts.jsonl") if group["step"] == 0]
+    assert [group["dataset"] for group in saved] == ["easy"] * 2 + ["hard"] * 3
+    assert row["eval/length/max"] == 3 < metrics(run)[1]["length/max"]
+    for prefix, groups in {"eval/": saved, "eval/easy/": saved[:2], "eval/hard/": saved[2:]}.items():
+        means = [statistics.mean(group["rewards"]) for group in groups]
+        assert row[f"{prefix}reward/mean"] == pytest.approx(statistics.mean(means))
+        assert row[f"{prefix}reward/stderr"] == pytest.approx(statistics.stdev(means) / len(means) ** 0.5)
+        for k in (1, 2, 4, 6):
+            draws = [any(draw) for group in groups for draw in combinations(group["rewards"], k)]
+            assert row[f"{prefix}pass@{k}"] == pytest.approx(statistics.mean(draws))
+    tokens = [sum(len(ids) for group in part for ids in group["completion_ids"]) for part in (saved[:2], saved[2:])]
+    each = [row["eval/easy/kl"], row["eval/hard/kl"]]
+    assert row["eval/kl"] == pytest.approx(statistics.fmean(each, tokens), abs=1e-5) and each[0] != each[1]
+
+
+def test_a_temperature_of_zero_is_greedy(small, sets):
+    def first(**options):
+        return metrics(train("grpo", **small("grpo", steps=0, kl_coef=0.0, eval_dataset=sets, **options)))[0]
+
+    assert first(eval_temperature=0.0) == first(eval_greedy=True) != first(eval_temperature=5.0) != first()
+
+
+def test_gpo_ranks_each_set(small, sets):
+    both, hard = (metrics(train("gpo", **small("gpo", steps=0, eval_dataset=x)))[0] for x in (sets, sets[1:]))
+    for name in ("loss", "ranking_accuracy", "reward/mean"):
+        assert both[f"eval/hard/{name}"] == pytest.approx(hard[f"eval/{name}"])
+
+
+@pytest.mark.parametrize("script", ["grpo", "gpo"])
+def test_repeated_prompts_do_not_leak_across_a_holdout(small, data, tmp_path, monkeypatch, script):
+    rows = read_jsonl(data["text"])
+    again = [row | {"prompt": [{"role": "user", "content": row["prompt"] + " "}]} for row in rows]
+    flags = small(script, dataset=write_jsonl(tmp_path / "rows.jsonl", rows + again), holdout=2, prompts_per_step=6)
+    seen = {True: set(), False: set()}
+
+    def describe(meter, episodes, held_out=False):
+        seen[held_out] |= {episode.prompt.columns.get("answer", len(episode.prompt.ids) // 2) for episode in episodes}
+        original(meter, episodes, held_out)
+
+    original = grpo.Meter.describe
+    monkeypatch.setattr(grpo.Meter, "describe", describe)
+    assert [row.get("epoch") for row in metrics(train(script, **flags))] == [None, 1, 2]
+    assert len(seen[True]) == 2 and not seen[True] & seen[False]
+    with pytest.raises(UserError, match="5 distinct prompts"):
+        train(script, **small(script, dataset=flags["dataset"], holdout=5))
+
+
+def test_scoring_a_file_takes_nothing_from_the_default_task():
+    args = grpo.Args(eval_dataset=("gsm8k.jsonl",), steps=0)
+    assert (args.max_new_tokens, args.reward) == (256, ("answer",))
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_models_along_the_way_and_adams_betas(small, script):
+    run = train(script, **small(script, steps=3, export_every=2, export_dtype="bfloat16", adam_betas=(0.0, 0.0)))
+    (folder,) = (run / "models").iterdir()
+    exported, trained = transformers.AutoModelForCausalLM.from_pretrained(folder), weights(run, 2)
+    assert folder.name == "step-000002" and exported.lm_head.weight is exported.model.embed_tokens.weight
+    for name, weight in exported.named_parameters(prefix="model"):
+        assert weight.dtype == torch.bfloat16 and torch.equal(weight, trained[name].bfloat16())
+    state, key = tensors(run, 3), "optimizer/model.model.norm.weight/exp_avg"
+    torch.testing.assert_close(state[key].square(), state[f"{key}_sq"])  # both are the last gradient's alone
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16"}], ids=str)
+def test_an_adapter_is_merged_at_once_or_afterwards(small, model, options):
+    adapter = train("grpo", **small("grpo", lora_rank=2, **options)) / "model"
+    expected = peft.PeftModel.from_pretrained(naive.load(model()), adapter).merge_and_unload().state_dict()
+    at_once = train("grpo", **small("grpo", lora_rank=2, merge_lora=True, **options))
+    afterwards = train("grpo", **small("grpo", model=str(adapter), steps=0, merge_lora=True))
+    for run in at_once, afterwards:
+        assert not (run / "model/adapter_config.json").exists() and load_file(run / "model/model.safetensors")
+        torch.testing.assert_close(naive.load(run / "model").state_dict(), expected)
+    with pytest.raises(UserError, match="--merge-lora needs"):
+        train("grpo", **small("grpo", merge_lora=True))
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_runs_config_makes_it_again(small, tmp_path, monkeypatch, script):
+    module = importlib.import_module(script)
+    run = train(script, **small(script, fast_path=False, resume=True, system_prompt="--a b"))
+    monkeypatch.setattr(sys, "argv", command(script, config=run / "config.json", output_dir=tmp_path))
+    launch(module.main, module.Args)
+    assert_same_run(tmp_path, run, 2)
+    assert not json.loads((tmp_path / "config.json").read_text())["resume"]
+
+
+def test_a_file_of_flags_gives_way_to_the_command_line(tmp_path):
+    path = tmp_path / "flags.toml"
+    path.write_text('learning-rate = 0.5\nseed = 3\nfast_path = false\nstop = ["a"]\nchat_template_kwargs = {x = true}')
+    words = with_config(grpo.Args, [f"--config={path}", "--seed", "4", "--fast-path"])
+    args = tyro.cli(grpo.Args, args=words)
+    assert (args.learning_rate, args.seed, args.fast_path, args.stop) == (0.5, 4, True, ("a",))
+    assert json.loads(args.chat_template_kwargs) == {"x": True}
+    for text, message in {"gamma = 1": "--gamma, which this script", "=": "Cannot read --config"}.items():
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            with_config(grpo.Args, ["--config", str(path)])
