@@ -12,7 +12,7 @@ demo: .venv/core.stamp
 parity: .venv/core.stamp
 	$(BIN)/python -m examples.parity runs/parity-start
 	$(BIN)/torchrun grpo.py --model runs/parity-start --dataset runs/parity-start/train.jsonl \
-		--eval-dataset runs/parity-start/test.jsonl --reward examples/parity.py:last_bit --eval-greedy \
+		--eval-dataset runs/parity-start/test.jsonl --reward examples/parity.py:last_word --eval-greedy \
 		--max-new-tokens 20 --prompts-per-step 16 --learning-rate 2e-4
 
 test: .venv/test.stamp

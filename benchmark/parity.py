@@ -17,7 +17,7 @@ from benchmark.runs import Row, metrics, train
 from examples import parity
 
 STEPS, EVERY, PRETRAINING = 40, 5, 600
-SAMPLING = {"reward": f"{ROOT}/examples/parity.py:last_bit", "max_new_tokens": 20, "eval_greedy": True}
+SAMPLING = {"reward": f"{ROOT}/examples/parity.py:last_word", "max_new_tokens": 20, "eval_greedy": True}
 TRAINING = {"steps": STEPS, "prompts_per_step": 16, "learning_rate": 2e-4, "eval_every": EVERY}
 FIGURES = {"eval/reward/mean": "Greedy accuracy, held out", "eval/length/mean": "Tokens in a reply"}
 NAMES = {"grpo": "GRPO", "rloo": "RLOO", "ppo": "PPO", "gpo": "GPO", "control": "Twice the pretraining"}

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -44,21 +45,23 @@ def rollouts(folder: Path | str, step: int | None = None) -> list[Row]:
     return [row for row in read_jsonl(Path(folder, "rollouts.jsonl")) if step in (None, row["step"])]
 
 
-def tensors(folder: Path | str, step: int) -> dict[str, Tensor]:
+def tensors(folder: Path | str, step: int, containing: str = "") -> dict[str, Tensor]:
+    """A checkpoint's, or those whose keys match the pattern."""
     path = Path(folder, "checkpoints", f"step-{step:06d}")
     entries: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
+    wanted = [(key, entry) for key, entry in entries.items() if re.search(containing, key)]
+    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in wanted}
     with warnings.catch_warnings(action="ignore"):
         dcp.load(state, checkpoint_id=path, no_dist=True)
     return state
 
 
 def weights(folder: Path | str, step: int) -> dict[str, Tensor]:
-    return {key.split("/")[1]: value for key, value in tensors(folder, step).items() if key.startswith("weights/")}
+    return {key.split("/")[1]: value for key, value in tensors(folder, step, "^weights/").items()}
 
 
 def gradient(folder: Path | str, step: int) -> dict[str, Tensor]:
     """The gradient that a step applied, recovered from Adam's first moments before and after it."""
-    before = tensors(folder, step - 1) if step > 1 else {}
-    moments = {key: value for key, value in tensors(folder, step).items() if key.endswith("/exp_avg")}
+    before = tensors(folder, step - 1, "/exp_avg$") if step > 1 else {}
+    moments = tensors(folder, step, "/exp_avg$")
     return {key.split("/")[1]: (value - 0.9 * before.get(key, 0)) / 0.1 for key, value in moments.items()}

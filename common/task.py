@@ -177,6 +177,7 @@ class Task:
                 with located(f"{self.environment.name} cannot begin with what `reset` returned"):
                     episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
                     require(self.environment.has_room(episode, 0), "the model's context would have no room for a reply")
+            ranks.gather([])  # if a signal ended a reset, all ranks must learn of it before they share any weights
         return episodes
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:

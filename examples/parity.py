@@ -14,29 +14,30 @@ from typing import Any
 
 from examples.toy import END, Example, make_tokenizer, pretrain
 
-BITS = 16
+BITS, ANSWERS = 16, ("even", "odd")
 INPUTS = random.Random(0).sample(range(2**BITS), 2**BITS)
 HELD_OUT, SEEN = INPUTS[:256], INPUTS[256:]  # neither stage trains on the first
 
 
 def row(number: int) -> dict[str, str]:
-    return {"prompt": f"{number:0{BITS}b}=", "answer": str(number.bit_count() % 2)}
+    return {"prompt": f"{number:0{BITS}b}=", "answer": ANSWERS[number.bit_count() % 2]}
 
 
 def example() -> Example:
-    prompt = row(random.choice(SEEN))["prompt"]
-    chain = "".join(map(str, accumulate(map(int, prompt[:-1]), operator.xor)))
-    return [(prompt, False), ((chain if random.random() < 0.25 else chain[-1]) + END, True)]
+    """The answer is the chain's last link."""
+    prompt, answer = row(random.choice(SEEN)).values()
+    chain = "".join(map(str, accumulate(map(int, prompt[: BITS - 1]), operator.xor)))
+    return [(prompt, False), ((chain if random.random() < 0.25 else "") + answer + END, True)]
 
 
-def last_bit(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+def last_word(completions: list[str], answer: list[str], **_: Any) -> list[float]:
     """The reward. How the reply got there does not count."""
-    return [float(reply[-1:] == gold) for reply, gold in zip(completions, answer, strict=True)]
+    return [float(reply.endswith(gold)) for reply, gold in zip(completions, answer, strict=True)]
 
 
 def main(folder: Path, seed: int = 0, steps: int = 600) -> None:
     random.seed(seed)
-    pretrain(folder, make_tokenizer(["0", "1", "="]), example, steps, seed)
+    pretrain(folder, make_tokenizer(["0", "1", "=", *ANSWERS]), example, steps, seed)
     for name, numbers in {"train": SEEN[:4096], "test": HELD_OUT}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row(number)) + "\n" for number in numbers))
 

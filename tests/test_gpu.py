@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 GPUS = os.environ["PLAINRL_GPUS"]
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
-REHEARSED = ["log-probs", "ttention", "rotary", "top-p", "graph", "offloading", "with LoRA"]
+REHEARSED = ["log-probs", "ttention", "rotary", "top-p", "graph", "offloading"]
 
 
 def check(folder, *words):
@@ -38,14 +38,11 @@ def test_the_log_prob_tests_on_the_gpu():
 
 @pytest.mark.skipif(bool(GPUS), reason="the real thing runs instead")
 def test_a_part_of_the_rehearsal(tmp_path):
-    result, report = check(tmp_path, "--stages", "kernels", "scripts", "speed", "--only", *REHEARSED)
+    result, report = check(tmp_path, "--stages", "kernels", "scripts", "--only", *REHEARSED)
     assert result.returncode == 0, result.stdout
     assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
     checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
-    assert len(checks) == 18 and {check["status"] for check in checks.values()} == {"passed"}
-    counts = checks["decoding with LoRA, qwen2.5-0.5b"]["figures"]
-    assert counts["host_reads_a_token"] == counts["replays_a_token"] == 1 and 0 < counts["launches_outside"] <= 40
-    assert 24 * 7 < counts["launches_in_graph"] <= 24 * 20
+    assert len(checks) == 17 and {check["status"] for check in checks.values()} == {"passed"}
 
 
 def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path):

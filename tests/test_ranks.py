@@ -39,11 +39,11 @@ NAIVE = {
         for label, script, options in [
             ("lora", "grpo", {"lora_rank": 2, "activation_checkpointing": True}),
             ("hydra", "ppo", {"train_layers": 1, "value_layers": 1}),
-            ("value-layers", "ppo", {"value_layers": 1, "activation_checkpointing": True}),
-            ("gpt2", "rloo", {"name": "gpt2"}),
             ("one-rank-has-an-image", "grpo", {"name": "idefics3", "prompts_per_step": 2, "seed": 1}),
         ]
     },
+    "2-fsdp-value-layers": (2, "ppo", {"parallel": "fsdp", "value_layers": 1, "activation_checkpointing": True}),
+    "2-fsdp-gpt2": (2, "rloo", {"parallel": "fsdp", "name": "gpt2"}),
     "2-offload": (2, "grpo", {"parallel": "fsdp", "cpu_offload": True}),
     "2-replicas-of-one-shard": (2, "grpo", {"parallel": "fsdp", "shard_size": 1}),
     **{

@@ -91,5 +91,7 @@ def test_parity_is_right_and_its_held_out_inputs_are_never_shown():
     shown = [
         (prompt, reply.removesuffix("<end>")) for (prompt, _), (reply, _) in (example.example() for _ in range(999))
     ]
-    assert all(reply[-1] == str(prompt.count("1") % 2) and prompt not in held_out for prompt, reply in shown)
-    assert 200 < sum(len(reply) == 16 for _, reply in shown) < 300
+    assert all(
+        reply.endswith("odd" if prompt.count("1") % 2 else "even") and prompt not in held_out for prompt, reply in shown
+    )
+    assert 200 < sum(len(reply) > 15 for _, reply in shown) < 300

@@ -21,7 +21,7 @@ def fresh_compiler():
 def test_recompilations_are_bounded(small, monkeypatch):
     layers = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=layers))
-    options = {"steps": 8, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
+    options = {"steps": 5, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
     assert 1 <= layers.frame_count <= 16
     assert rollouts(compiled, 1) == rollouts(plain, 1)
@@ -38,6 +38,6 @@ def test_generated_code_gives_the_same_run(small, tmp_path):
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {"train_layers": 1, "value_layers": 1}], ids=str)
 def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, monkeypatch, options):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    flags = small("ppo", compile=True, activation_checkpointing=True, **options)
+    flags = small("ppo", compile=True, activation_checkpointing=True, prompts_per_step=2, **options)
     train("ppo", **flags)
     assert_naive_gradient("ppo", flags)

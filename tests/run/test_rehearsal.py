@@ -132,6 +132,15 @@ def test_the_checks_of_precision_pass(gpu, tmp_path, name):
     scripts.CHECKS[name](tmp_path, {})
 
 
+def test_the_launches_and_host_reads_of_a_token_under_lora(gpu, monkeypatch, tmp_path):
+    monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen2", 0, 0, 0, 3, 4, 2))
+    monkeypatch.setattr(speed, "PROMPT_TOKENS", 8)
+    monkeypatch.setattr(speed, "TIMED", False)
+    speed.decoding("toy", tmp_path / "check", counts := {}, lora_rank=2)
+    assert counts["host_reads_a_token"] == counts["replays_a_token"] == 1 and 0 < counts["launches_outside"] <= 40
+    assert 3 * 7 < counts["launches_in_graph"] <= 3 * 20
+
+
 def test_the_speed_stages_timed_lines(gpu, monkeypatch, tmp_path):
     """With a clock that ticks once a token, and limits of one byte and one FLOP a second."""
     monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen3", 0, 0, 0, 1, 4, 2))
