@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 
 import pytest
@@ -65,7 +64,8 @@ def test_torchrun_takes_the_cuda_branches(small):
 
 def test_pytests_workers_learn_of_the_gpus(tmp_path):
     """They inherit a list of devices that conftest.py has emptied."""
-    shutil.copy(ROOT / "tests/conftest.py", tmp_path)
+    before_the_slow_imports = (ROOT / "tests/conftest.py").read_text().partition("from support import")[0]
+    (tmp_path / "conftest.py").write_text(before_the_slow_imports)
     (tmp_path / "two_gpus.py").write_text(
         "import os, torch\ntorch.cuda.device_count = lambda: 2 * bool(os.environ['CUDA_VISIBLE_DEVICES'])\n"
     )
