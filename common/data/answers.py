@@ -122,8 +122,10 @@ def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
     marked = _marked(reply, numeric=target is not None)
     if strict and not marked:
         return False
+    if target is None and not marked:
+        return _is_text(reply, gold) or _is_text(_stated(reply), gold)
     if target is None:
-        return all(_is_text(answer, gold) for answer in marked or [_stated(reply)])
+        return all(_is_text(answer, gold) for answer in marked)
     return all(_only_number(answer) == target for answer in marked) if marked else _last_number(reply) == target
 
 

@@ -56,6 +56,7 @@ def talks(*replies):
         ("\\boxed{72 \\text{ million}}", "72", 0, 0),
         ("So it is 72 + x.", "72", 0, 0),
         ("So the answer is (B) Mars.", "(B)", 1, 0),
+        ("The answer is no.", "The answer is no", 1, 0),
         ("The answer is A or B.", "B", 0, 0),
         ("The answer is (B) or (C).", "B", 0, 0),
         ("The answer is not True.", "True", 0, 0),
