@@ -35,16 +35,17 @@ def normal(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _doubt(match: CharsetMatch) -> tuple[bool, bool, int]:
-    """Text has no zeros, UTF-8 is never valid by chance, and the right byte order gives the most ASCII."""
-    return "\0" in str(match), match.encoding == "cp1252", -len(str(match).encode("ascii", "ignore"))
+def _merit(match: CharsetMatch) -> tuple[int, bool]:
+    """Most ASCII and fewest zeros. The library's own order prefers prose, and so garbles some UTF-8 with formulas."""
+    in_ascii = str(match).encode("ascii", "ignore")
+    return len(in_ascii) - 9 * in_ascii.count(0), match.encoding != "cp1252"
 
 
 def _decode(data: bytes, where: object) -> tuple[str, str]:
     """The text and its encoding. Any data set may look odd, so none is refused for its looks."""
     allowed = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8"] if b"\0" in data else ["utf_8", "cp1252"]
     matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=_doubt, default=None)
+    match = max(matches, key=_merit, default=None)
     require(match, f"{where}: {NOT_AN_ENCODING}")
     assert match is not None
     return str(match), match.encoding

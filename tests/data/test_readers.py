@@ -84,6 +84,7 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
         ("a.csv", "question,Question\n1,2\n", "names a column twice"),
         ("a.csv", "question;answer\nx;1,234\n", "line 2: the comma in 1,234"),
         ("a.csv", "question\nСколько будет\n".encode("cp1251"), "line 2: the encoding"),
+        ("a.txt", b"One question\nand another\0\n", "line 2: this is not text"),  # valid as UTF-16 too
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.xlsx", b"PK", "unknown format"),
         ("a.parquet", b"nothing", "Cannot read"),
