@@ -174,8 +174,9 @@ def attend(
     tile = min(64, max(16, 2**15 // (max(block_k, block_v) * q.element_size() ** 2)))
     blocks = {"BLOCK_Q": _block(queries // heads), "BLOCK_K": block_k, "BLOCK_V": block_v, "TILE": tile}
     scores = float(scale), float(cap or 1), bool(cap), window or 0
+    warps = 8 if max(block_k, block_v) > 256 else 4  # even the smallest tile of such heads would spill from 4
     attend_kernel[tokens, heads, splits](
-        q, keys, values, table, parts, log_totals, *scores, Q=queries // heads, **sizes, **blocks
+        q, keys, values, table, parts, log_totals, *scores, Q=queries // heads, **sizes, **blocks, num_warps=warps
     )
 
     out = q.new_empty(tokens, queries, value_size)
