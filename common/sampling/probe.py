@@ -23,6 +23,7 @@ from common.sampling.sparse_probe import Attention, NotingLayout
 
 NEW_TOKENS = 3
 TRIAL_WINDOW = 3
+LOUDER = 64
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
 
 
@@ -146,7 +147,12 @@ class Probe:
             hidden = [hidden_states(self.model, *self._inputs(episode)) for episode in self.episodes]
             return LogitTransform.of(self.model)(self.model.get_output_embeddings()(torch.stack(hidden)))
 
-        return self._has_plain_head() and not self._mismatch(self.tolerance, through_head)
+        if not self._has_plain_head():
+            return False
+        # An unknown soft cap would hardly show in small logits, and training makes them larger.
+        with self.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: LOUDER * logits):
+            louder = Probe(self.model, self.source, self.tokenizer, self.tolerance)
+            return not louder._mismatch(self.tolerance, through_head)
 
     def cache_works(self) -> bool:
         """Whether the model's own cache gives the right logits behind left padding, with its rows joined and copied."""

@@ -4,10 +4,12 @@ import pytest
 import torch
 from support import assert_naive_gradient, function
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import RecurrentGemmaConfig
 
 import grpo
 from benchmark import tiny
 from benchmark.runs import rollouts, train
+from benchmark.tiny_configs import ATTENTION
 from common.episodes import Episode, Prompt
 from common.models.loader import Source
 from common.policy import Policy, Settings, Tokenizer
@@ -72,3 +74,10 @@ def test_a_window_that_the_attention_function_is_not_told_of_means_the_padded_pa
     train("grpo", **flags)
     assert "padded path, because a trial pass differed" in capsys.readouterr().out
     assert_naive_gradient("grpo", flags)
+
+
+def test_an_unknown_soft_cap_is_noticed_while_the_logits_are_still_small(small, tmp_path, monkeypatch, capsys):
+    shape = ATTENTION | {"num_hidden_layers": 3, "lru_width": 32}
+    monkeypatch.setitem(tiny.CONFIGS, "capped", lambda: RecurrentGemmaConfig(**shape))
+    train("grpo", **small("grpo", model=tiny.build("capped", tmp_path), steps=1, max_new_tokens=2))
+    assert "A pass holds all its logits" in capsys.readouterr().out
