@@ -24,6 +24,7 @@ class Thinking(NamedTuple):
         """The thought and the answer. A thought that never closes has no answer."""
         if self.header and self.header in text:
             thought, _, answer = text.rpartition(self.header)
+            answer = answer.partition(self.open)[0]  # a thought may follow
         elif self.state(text) == "closed" and not self.header:
             thought, _, answer = text.rpartition(self.close)
         else:

@@ -10,7 +10,19 @@ from common.data.numbers import MAX_NUMBER_CHARS, NUMBER, plain, stands_alone, v
 MISSING = re.compile(r"nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?", re.I)  # in tables
 _LIST_GAP = re.compile(r"[\s,;]*(or)?\s*")
 _EMPTY = re.compile(r"[\s.]*|\\phantom\{[^{}]*\}")
-_CUE = re.compile(r"\b(?:answer|option|choice)\W{0,3}(?: is\b|:)[\s:*]*(?:(?:option|choice) )?", re.I)
+# In a marked answer, beside its number, which is written as 0 here.
+_FORMULA = re.compile(
+    r"\\[a-z]{2}|[<>≤≥≠±∞_×]|0 *(?:!|[+/-] ?(?:\(|\w\b)|\(\w\b\S|[^\W\dmsghLCFK]\b(?! \w))|\b\w ?[+-] ?0|\w\(0"
+    r"|\b(?:not|than|least|most)\b"
+)
+# Left of an equals sign: `x^2`, `x + y`, or the middle of `x = 1 or x = 2`.
+_UNSOLVED = re.compile(r"\d[a-z]\b|\b[a-z] ?[\^+*/-]|(?:[\^+*-]|,|\bor|\band) *[a-z]\s*$")
+_SECOND_THOUGHT = re.compile(r"\b(?:(?i:wait|actually|or|maybe|yes|no|true|false)|[A-HJ])\b")
+_CUE = re.compile(
+    r"(?<!wrong )(?<!other )(?<!incorrect )(?<!this )(?<!that )\b(?:answer|option|choice)"
+    r"\W{0,3}(?: is\b| would be\b|:)[\s:*]*(?:(?:option|choice) )?",
+    re.I,
+)
 
 
 def parse_number(text: str) -> Fraction | None:
@@ -71,11 +83,15 @@ def _marked(reply: str, numeric: bool) -> list[str]:
 
 def _only_number(answer: str) -> Fraction | None:
     """The number in `72 clips` or `48 + 24 = 72`, but none in `71 or 72`, `72!` or `72 x`."""
-    answer = re.split(r"(?<![<>!])=", plain(answer, units=False))[-1]
-    numbers = list(NUMBER.finditer(answer[:1000]))
-    formula = re.search(r"\\[a-z]{2}|\d ?!|\d [ijknxyz]\b|[<>≤≥≠±]", answer)
-    whole = len(numbers) == 1 and len(answer) <= 1000 and stands_alone(numbers[0]) and not formula
-    return value(numbers[0][0]) if whole else None
+    if len(answer) > 1000:
+        return None
+    *sides, answer = re.split(r"(?<![<>!])=", plain("=" + answer, units=False))
+    numbers = list(NUMBER.finditer(answer))
+    if len(numbers) != 1 or not stands_alone(numbers[0]) or _FORMULA.search(NUMBER.sub("0", answer)):
+        return None
+    number = value(numbers[0][0])
+    other = any(_UNSOLVED.search(side) or parse_number(side) not in (None, number) for side in sides)
+    return None if other else number
 
 
 def _last_number(reply: str) -> Fraction | None:
@@ -93,7 +109,7 @@ def _last_number(reply: str) -> Fraction | None:
 
 
 def _words(text: str) -> str:
-    words = "".join(plain(text).split()).strip("$.*\"'").casefold()
+    words = "".join(re.sub(r"\\[()]", "", plain(text)).split()).strip("$.*\"'").casefold()
     return re.sub(r"^\(?([a-z])\)$", r"\1", words)
 
 
@@ -102,14 +118,20 @@ def _is_text(answer: str, gold: str) -> bool:
     if _words(answer) == _words(gold):
         return bool(_words(gold)) or answer.strip() == gold.strip()
     choice = re.fullmatch(r"[\s*]*\(?([A-Z])[).:]\**\s+([^\n]*)", plain(answer)[:1000])
-    hedge = r"\b(?:or|and) \(?[A-Z]\b|\b[A-Z][).]\s|\([A-Z]\)"
+    hedge = r"\b(?:or|and) \(?[A-Z]\b|\b[A-Z][).](?:\s|$)|\([A-Z]\)"
     return bool(choice and choice[1].casefold() == _words(gold) and not re.search(hedge, choice[2]))
 
 
 def _stated(reply: str) -> str:
-    """What follows the last `the answer is` on its line, or else the whole reply."""
+    """What follows the last `the answer is` on its line, less a reason that takes nothing back. Or the whole reply."""
     *earlier, last = _CUE.split(reply[-2000:])
-    return last.partition("\n")[0] if earlier else reply
+    line = last.partition("\n")[0]
+    clause, *more = re.split(r",? (?:because|since)\b|, (?:it|as|which)\b|[.!] |!$", line, maxsplit=1)
+    return reply if not earlier else line if _SECOND_THOUGHT.search("".join(more)) else clause
+
+
+def _after_thought(reply: str) -> str:
+    return THINK.split(re.sub(r"<(/?)(?:thinking|reasoning)>", r"<\1think>", reply))[1]
 
 
 def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
@@ -118,7 +140,7 @@ def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
     An answer marked by `\\boxed{}`, answer tags or `####` decides. Without one, a lenient check takes the
     last number or, if the gold answer is not a number, what the reply calls its answer.
     """
-    target, reply = parse_number(gold), THINK.split(reply)[1]
+    target, reply = parse_number(gold), _after_thought(reply)
     marked = _marked(reply, numeric=target is not None)
     if strict and not marked:
         return False
@@ -131,7 +153,7 @@ def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
 
 def as_latex(reply: str) -> str:
     """The end of a reply with its answer in LaTeX: the marked answers, its own formulas, or its last number."""
-    reply = THINK.split(reply)[1][-2000:]
+    reply = _after_thought(reply)[-2000:]
     marked = _marked(reply, numeric=False)
     # A formula's closing dollar follows no space and precedes no digit, unlike the next price's.
     formulas = list(re.finditer(r"\$[^$]*[^$\s]\$(?!\d)|\$\$|\\[)\]]", reply))

@@ -1,39 +1,46 @@
 """Find numbers in text, and tell one that stands for itself from one that is part of something else."""
 
 import re
+import unicodedata
 from fractions import Fraction
 
 MAX_NUMBER_CHARS = 100
 # A minus after a term is a subtraction, and a comma counts only between thousands.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)\]}}])-\$?)?(?:{_DIGITS})(?: \d+/\d+|/\d+|[eE][+-]?\d\d?(?!\d))?")
-_SCALES = r"hundred|thousand|million|billion|trillion|squared|cubed|factorial"
+_SCALES = r"(?i:hundred|thousand|million|billion|trillion|squared|cubed|factorial|and a half)"
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed|fbox)\s?\{([^{}]*)\}"
 _UNIT = re.compile(
-    rf"(?<=\d)\s?\\(?:text|mbox|mathrm)\{{(?!\s*(?:{_SCALES}|or|and|i)\b)[^{{}}\d]{{0,40}}\}}(?:\^\{{?[23]\}}?)?"
-    r"|(?<=\d) ?(?:[cmk]m|m|ft|in|units?)(?:\^\{?[23]\}?|[²³])|\^\{?\\circ\}?|\\?[%€£°]"
+    rf"(?<=\d)\s{{0,3}}\\(?:text|mbox|mathrm)\{{(?!\s*(?:{_SCALES}|or|and|[ie])\b)[^{{}}\d]{{0,40}}\}}"
+    r"(?:\^\{?[23]\}?)?"
+    r"|(?<=\d) ?(?:[cmk]m|m|ft|in|units?)(?:\^\{?[23]\}?|[²³])"
+    r"|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b|\\text\{ ?[CF]\})?|\\?[%€£¥₹]"
 )
-_GLUED_UNITS = r"(?:[cmk]m|[mk]g|m[lL]|lbs?|oz|ft|mph|km/h|min|hrs?|[ap]m|st|nd|rd|th)\b"
+_GLUED_UNITS = r"(?:[cmk]m|[mk]?g|m[lL]|L|lbs?|oz|ft|mph|km/h|min|hrs?|[ap]m|st|nd|rd|th)\b"
+_FACTORS = r"\\(?:pi|alpha|beta|gamma|theta|omega|sqrt|ln|log|sin|cos|tan|times|cdot|[lg]eq?)\b"
 # What makes a number only a part, just before it and just after it.
 _BEFORE = re.compile(
     r"(?:[A-Za-z/]|[\^_√±]\s*[{(]?|\}\{|\\(?:sqrt|frac|log|ln|sin|cos|tan|[lg]eq?|neq?|pm|times|cdot|div)\s*[{(\[]?"
-    r"|\b[a-z] ?[<>≤≥≠]=? ?|(?:\d|\b[b-z]|\)) ?[+*×÷/-] ?)$"
+    r"|\b[a-z] ?[<>≤≥≠]=? ?|(?:\d|\b[b-z]|\)|\\pi|π) ?[+*×÷/-] ?|\d:|\d x |_\d |\\overline\{)$"
 )
 _AFTER = re.compile(
-    rf"(?!{_GLUED_UNITS})[A-Za-z]|[\^²³]|\s?(?:[π√]|\\(?:pi|sqrt|times|cdot|[lg]eq?)\b|[+*<>≤≥-] ?[b-z]\b)"
-    rf"|/[a-z]\b(?<!/[hsmgl])|\s{{1,3}}(?:{_SCALES})\b|!\s?(?:\$|\\[)\]])"
+    rf"(?!{_GLUED_UNITS})[A-Za-z]|[\^²³⁰-₎]|\s?(?:[α-ω√]|{_FACTORS}|[+*<>≤≥-] ?(?:[b-z]\b|{_FACTORS}))"
+    rf"|/[a-z]\b(?<!/[hsmgl])|\s{{1,3}}{_SCALES}\b|!(?:\s?(?:\$|\\[)\]])|[.,]| [a-z])"
 )
+# The ways to write a minus that is apart from its number. At the start of a line, `- 5` is an item of a list.
+_SIGN = re.compile(r"(?:(?:(?<=[=$({])|(?<=\bis)) ?(?:- +|minus )|-(?:\*\*?|\(|\$ )|\b[Nn]egative )(?=\$?\d)")
 
 
 def plain(text: str, units: bool = True) -> str:
     """Without what is only typesetting, and with fractions of whole numbers as `2 1/2`."""
     text = re.sub(r"[\u2010-\u2013\u2212\uff0d]", "-", text).replace("{,}", ",").replace("\\$", "$")
+    text = re.sub(" ?([¼-¾⅐-⅞])", lambda part: " " + unicodedata.normalize("NFKC", part[1]).replace("⁄", "/"), text)
     text = re.sub(r"\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text)
     text = re.sub(r"(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ",", text)
     text = re.sub(r"(?<!\\)\\[,;: ]|~", " ", re.sub(r"\\[dt]frac", r"\\frac", text))
     text = re.sub(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?(\d|\{[^{}]{1,40}\})", _fraction, text)
     text = re.sub(r"\\sqrt ?(\d)", r"\\sqrt{\1}", text if units else _UNIT.sub("", text))
-    return re.sub(_TEXT, r"\1", re.sub(_TEXT, r"\1", text))
+    return _SIGN.sub(" -", re.sub(_TEXT, r"\1", re.sub(_TEXT, r"\1", text)))
 
 
 def _fraction(match: re.Match[str]) -> str:

@@ -69,6 +69,38 @@ def test_answers(reply, gold, lenient, strict):
     assert builtin_rewards.finished_answer(talks(reply, reply), [gold] * 2, [True, False]) == [lenient, 0]
 
 
+NOT_TWO = r"- 2;-\,2;-(2);x=1 \text{ or } x=2;x = 1, x = 2;1=2;x^2 = 2;a+2;2-a;2(x+y);f(2);2θ;2 \, t;2½;2 Million;not 2"
+TWO = r"x = 2;x_1 = 2;1 x 2 = 2;1 cup + 1 cup = 2 cups;2 \, \text{cm}^2;2 m;2g;2^\circ\text{C};2 (plums);\$2 a day"
+
+
+@pytest.mark.parametrize("box", NOT_TWO.split(";") + TWO.split(";"))
+def test_a_box_holds_the_number_and_no_more_than_its_name_and_unit(box):
+    assert answers.is_correct(f"\\boxed{{{box}}}", "2") == (box in TWO.split(";"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("\\boxed{- \\frac{1}{2}}", "-0.5", "0.5"),
+        ("It is negative 5.", "-5", "5"),
+        ("It is -**5**.", "-5", "5"),
+        ("Left over:\n- 5 apples", "5", "-5"),
+        ("It takes 2½ cups.", "2.5", "2"),
+        ("The answer is \\(B\\), because water boils.", "B", "C"),
+        ("The answer is Yes. I hope this helps.", "yes", "no"),
+        ("Answer: B\nThe other option is C.", "B", "C"),
+        ("The answer is A. No wait, it is B.", None, "A"),
+        ("The wrong answer is B.", None, "B"),
+        ("There are 5! ways.", None, "5"),
+        ("It is $\\pi + 3$.", None, "3"),
+        ("The ratio is 2:3", None, "3"),
+        ("<reasoning>Perhaps \\boxed{42}, but", None, "42"),
+    ],
+)
+def test_answers_in_prose(reply, right, wrong):
+    assert not answers.is_correct(reply, wrong) and (right is None or answers.is_correct(reply, right))
+
+
 @pytest.mark.parametrize(
     "piece", ["9", "1,", "1,234", "\\boxed{", "<answer>", "<think>", "####", "(", "-", " ", "1 ", "$", "\\text{"]
 )
