@@ -17,7 +17,7 @@ _UNIT = re.compile(
     r"|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b|\\text\{ ?[CF]\})?|\\?[%€£¥₹]"
 )
 _GLUED_UNITS = r"(?:[cmk]m|[mk]?g|m[lL]|L|lbs?|oz|ft|mph|km/h|min|hrs?|[ap]m|st|nd|rd|th)\b"
-_FACTORS = r"\\(?:pi|alpha|beta|gamma|theta|omega|sqrt|ln|log|sin|cos|tan|times|cdot|[lg]eq?)\b"
+_FACTORS = r"\\(?:pi|alpha|beta|theta|omega|sqrt|ln|log|sin|cos|tan|times|cdot|[lg]eq?)\b"
 # What makes a number only a part, just before it and just after it.
 _BEFORE = re.compile(
     r"(?:[A-Za-z/]|[\^_√±]\s*[{(]?|\}\{|\\(?:sqrt|frac|log|ln|sin|cos|tan|[lg]eq?|neq?|pm|times|cdot|div)\s*[{(\[]?"
