@@ -44,7 +44,9 @@ def train(command: list[str], folder: Path | None = None) -> dict[str, Any]:
         folder = folder or Path(scratch, "run")
         start = time.perf_counter()
         full = [sys.executable, *command, "--output-dir", str(folder)]
-        process = subprocess.Popen(full, cwd=ROOT, stdout=log, stderr=log)
+        first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+        env = os.environ | first_gpu if "benchmark.trl_peer" in command else None  # one TRL process refuses several
+        process = subprocess.Popen(full, cwd=ROOT, env=env, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - start
         if status:

@@ -38,14 +38,14 @@ def _judge(precision: str, figures: dict[str, Any], **errors: float) -> None:
 def _compare(
     ours: Callable[..., Tensor], exact: Callable[..., Tensor], inputs: Sequence[Tensor], precision: str, figures: dict
 ) -> None:
-    """`ours` gets the inputs on the device, and `exact` gets the same rounded values in float64 on the CPU."""
-    rounded = [x.to(getattr(torch, precision)) for x in inputs]
-    there, here = ([x.to(to).requires_grad_() for x in rounded] for to in (ranks.device(), torch.float64))
-    actual, expected = ours(*there), exact(*here)
+    """`exact` gets the same rounded values as `ours`, in float64."""
+    rounded = [x.to(ranks.device(), getattr(torch, precision)).requires_grad_() for x in inputs]
+    wide = [x.detach().double().requires_grad_() for x in rounded]
+    actual, expected = ours(*rounded), exact(*wide)
     upstream = torch.randn(expected.shape)
     gradients = (
-        torch.autograd.grad(actual, there, upstream.to(actual)),
-        torch.autograd.grad(expected, here, upstream.to(expected)),
+        torch.autograd.grad(actual, rounded, upstream.to(actual)),
+        torch.autograd.grad(expected, wide, upstream.to(expected)),
     )
     errors = [relative_error([a], [b]) for a, b in ((actual, expected), *zip(*gradients, strict=True))]
     _judge(precision, figures, forward_error=errors[0], backward_error=float(torch.tensor(errors[1:]).max()))
@@ -89,7 +89,7 @@ def attention(
 
     def exact(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, dim=2)) / 8
-        scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible, -torch.inf)
+        scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~visible.to(q.device), -torch.inf)
         totals = scores.exp().sum(3, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
         return torch.einsum("bhqk,bkhd->bqhd", scores.exp() / totals, v.repeat_interleave(2, dim=2))
 
@@ -155,17 +155,15 @@ def graph(_: Path, figures: dict[str, Any]) -> None:
     require([step().tolist() for step in steps] == [[16] * 4] * 2, "a step missed its new input")
 
 
-KERNELS: dict[str, Callable[..., None]] = {
-    "Triton log-probs": log_probs,
-    "FlexAttention": partial(attention, True),
-}
-CHECKS: dict[str, Callable[..., None]] = {
+CHECKS: dict[str, Callable[..., None]] = {"top-p": nucleus, "CUDA graph": graph}
+for precision in TOLERANCES:
+    CHECKS[f"paged attention, {precision}"] = partial(paged_attention, precision)
+    CHECKS[f"norm, rotary and gate, {precision}"] = partial(pointwise, precision)
+CHECKS["plain attention, bfloat16"] = partial(attention, False, "bfloat16", None)
+# FlexAttention comes last, since it takes longest to compile.
+KERNELS: dict[str, Callable[..., None]] = {"Triton log-probs": log_probs, "FlexAttention": partial(attention, True)}
+CHECKS |= {
     f"{name}, {precision}{', capped' if cap else ''}": partial(kernel, precision, cap)
     for (name, kernel), precision, cap in product(KERNELS.items(), TOLERANCES, (None, 2.0))
 }
 CHECKS["FlexAttention, bfloat16, window and sinks"] = partial(attention, True, "bfloat16", None, window=270)
-CHECKS["plain attention, bfloat16"] = partial(attention, False, "bfloat16", None)
-for precision in TOLERANCES:
-    CHECKS[f"paged attention, {precision}"] = partial(paged_attention, precision)
-    CHECKS[f"norm, rotary and gate, {precision}"] = partial(pointwise, precision)
-CHECKS |= {"top-p": nucleus, "CUDA graph": graph}
