@@ -136,6 +136,7 @@ class Task:
             warn_of_symbolic_golds(self.train)
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
+        self.reward_bytes = self.rewards.model_bytes
         self.has_images = any(prompt.images for prompt in prompts)
         self.longest = (
             form.tokenizer.source.context if talks else self.longest_prompt + max(max_new_tokens, eval_tokens)

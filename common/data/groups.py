@@ -163,6 +163,8 @@ def _digest(groups: list[Group]) -> str:
 class OfflineTask:
     """Groups to train on, in a new order each epoch, and groups to evaluate on."""
 
+    reward_bytes = 0  # the scores are stored
+
     def __init__(
         self,
         form: PromptFormat,

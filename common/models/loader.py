@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from common import ranks
+from common.console import say
 from common.errors import UserError, brief, import_extra, require
 from common.kernels.attention import soft_cap
 from common.models import patches
@@ -26,6 +27,7 @@ LOADERS = {
     "encoder-decoder": "AutoModelForSeq2SeqLM",
     "image-text": "AutoModelForImageTextToText",
 }
+UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # their kernels are for inference
 
 
 @contextmanager
@@ -62,8 +64,13 @@ class Source:
 
     @property
     def quantised(self) -> bool:
-        """Whether the weights stay quantised once loaded. MXFP4's kernels have no gradient, so it is unpacked."""
+        """Whether only an adapter can train. gpt-oss is published in MXFP4 alone, so that is trained unpacked."""
         return hasattr(self.config, "quantization_config") and self.quantisation != "mxfp4"
+
+    @property
+    def has_experts(self) -> bool:
+        names = ("num_experts", "num_local_experts", "n_routed_experts")
+        return any(getattr(self.text_config, name, None) for name in names)
 
     @property
     def context(self) -> int:
@@ -88,8 +95,8 @@ def from_pretrained(source: Source, **options: Any) -> Any:
     options["use_kernels"] = False  # the hub's would be chosen for inference, and for the device at loading
     if getattr(source.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no cap
-    if source.quantisation == "mxfp4":
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    if source.quantisation in UNPACKED:
+        options["quantization_config"] = getattr(transformers, UNPACKED[source.quantisation])(dequantize=True)
     # An export records this name as its adapter's base, where a relative path would soon be wrong.
     base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
     with loading(f"the model {source.name}"):
@@ -101,6 +108,9 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
     options: dict[str, Any] = {}
     if four_bit:
         import_extra("bitsandbytes", "bitsandbytes", "--load-in-4bit")
+        if source.has_experts:
+            fix = "The run needs less memory without it."
+            say(f"Warning: --load-in-4bit cannot quantise the experts of {source.name}, which load in float32. {fix}")
         options["device_map"] = {"": ranks.device()}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=four_bit
@@ -109,8 +119,8 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
 
 
 def prepare(model: PreTrainedModel, source: Source) -> PreTrainedModel:
-    if source.quantisation == "mxfp4":
-        model.float()  # it unpacks to bfloat16, whatever was asked for
+    if source.quantisation in UNPACKED:
+        model.float()  # it may unpack to bfloat16, whatever was asked for
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)
@@ -118,6 +128,11 @@ def prepare(model: PreTrainedModel, source: Source) -> PreTrainedModel:
             weight.requires_grad_(weight.is_floating_point())
     patches.after_loading(model)
     return model.eval()
+
+
+def is_quantised(weight: Tensor) -> bool:
+    """bitsandbytes may pack its codes into a floating type."""
+    return weight.element_size() == 1 or not weight.is_floating_point() or hasattr(weight, "quant_state")
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:

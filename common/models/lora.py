@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from common.errors import UserError, brief, import_extra, require
-from common.models import loader
+from common.models import loader, patches
 from common.models.loader import Source, loading
 from common.models.settings import ALL_LINEAR
 
@@ -38,8 +38,9 @@ def attach(
             adapted = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True, torch_device="cpu").eval()
         if rank:
             return adapted
+        patches.untie_if_adapted(model)
         for name, weight in adapted.merge_and_unload().named_parameters():
-            weight.requires_grad_(trainable[name])
+            weight.requires_grad_(trainable.get(name, True))
         return None
     config = peft.LoraConfig(
         r=rank,

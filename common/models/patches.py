@@ -50,6 +50,20 @@ def after_loading(model: PreTrainedModel) -> None:
         tower.forward = partial(_once_per_image, tower)
 
 
+def untie_if_adapted(model: PreTrainedModel) -> None:
+    """Merged into a tied weight, an adapter on the embedding or the output layer would change the other too."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head.weight is embedding.weight and (hasattr(head, "base_layer") or hasattr(embedding, "base_layer")):
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def pin_experts(twin: PreTrainedModel) -> None:
+    """Left to choose while a graph is captured before Hopper, transformers copies the experts for every token."""
+    if twin.config._experts_implementation == "auto":
+        twin.set_experts_implementation("grouped_mm")
+
+
 def avoid_cudnn_attention() -> None:
     """From Hopper on, torch prefers cuDNN, which plans anew for each shape. Nearly every pass here has a new one."""
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -33,6 +33,7 @@ class Data(Protocol):
     longest: int
     longest_prompt: int
     has_images: bool
+    reward_bytes: int
 
 
 @dataclass(kw_only=True, unsafe_hash=True)
@@ -41,6 +42,7 @@ class Settings(PolicyFlags):
     longest_prompt: int = 0
     many_turns: bool = False  # whether episodes are sampled again after an environment's answer
     images: bool = True  # whether prompts may have any
+    reward_bytes: int = 0  # of reward models, which share the device
     sharded: bool = False  # whether the script will shard `policy.loaded(block)`, for each block
     lora_targets: tuple[str, ...] = ALL_LINEAR  # which released forks have
     temperature: float = 1.0
@@ -53,6 +55,7 @@ class Settings(PolicyFlags):
             longest_prompt=task.longest_prompt,
             many_turns=getattr(args, "most_turns", 1) > 1,
             images=task.has_images,
+            reward_bytes=task.reward_bytes,
             sharded=sharded,
             temperature=temperature,
             unread_value=float("nan"),  # which cannot pass for data

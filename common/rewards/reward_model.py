@@ -27,6 +27,7 @@ class RewardModel:
         name, label = spec.rsplit(":", 1) if ":" in spec and not Path(spec).is_dir() else (spec, "")
         self.name = Path(name).name
         self.source = Source(name, trust_remote_code)
+        self._place = str(Path(name).resolve()) if Path(name).is_dir() else name  # another reward may change folder
         self.tokenizer = Tokenizer(self.source)
         self.tokenizer.inner.truncation_side = "left"  # the reply is at the end
         labels = self.source.config.id2label
@@ -36,6 +37,14 @@ class RewardModel:
             matches or (not label and len(labels) == 1), f"{name} has the labels {', '.join(labels.values())}. {fix}"
         )
         self.label = matches[0] if matches else None
+
+    @property
+    def nbytes(self) -> int:
+        """Of its weights, which are not loaded for this."""
+        with loading(f"the reward model {self.source.name}"), torch.device("meta"):
+            options = {"dtype": self.dtype, "trust_remote_code": self.source.trust_remote_code}
+            blank = AutoModelForSequenceClassification.from_config(self.source.config, **options)
+        return sum(weight.nbytes for weight in blank.parameters())
 
     @cached_property
     def model(self) -> Any:
@@ -48,7 +57,7 @@ class RewardModel:
             "use_kernels": False,
         }
         with loading(f"the reward model {self.source.name}"):
-            model, report = AutoModelForSequenceClassification.from_pretrained(self.source.name, **options)
+            model, report = AutoModelForSequenceClassification.from_pretrained(self._place, **options)
         missing = sorted(report["missing_keys"])
         require(
             not missing, f"{self.source.name} is not a trained sequence classifier: it lacks {', '.join(missing[:3])}."

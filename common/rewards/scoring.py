@@ -113,6 +113,10 @@ class Rewards:
         self.columns: list[str] = []
         self._environments: Callable[[Sequence[Episode]], list[Any]] | None = None
 
+    @property
+    def model_bytes(self) -> int:
+        return sum(reward.function.nbytes for reward in self.rewards if isinstance(reward.function, RewardModel))
+
     def use_environments(self, kind: type, instances: Callable[[Sequence[Episode]], list[Any]]) -> None:
         """Offer each episode's instance of an environment class, and count its `get_reward`, if it has one."""
 

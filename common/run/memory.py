@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from common import ranks
 from common.console import say
+from common.models.loader import is_quantised
 from common.policy import Policy, Scorer
 
 GIB = 2**30
@@ -28,7 +29,7 @@ class Needs:
 
 
 def _bytes(weights: Iterable[Tensor]) -> float:
-    return sum(w.nbytes if w.is_floating_point() else w.nbytes * 9 / 8 for w in weights)  # 4 bits come with scales
+    return sum(w.nbytes * 9 / 8 if is_quantised(w) else w.nbytes for w in weights)  # 4 bits come with scales
 
 
 def needs(
@@ -40,13 +41,14 @@ def needs(
     world: int = 1,
     shards: int | None = None,
     offload: bool = False,
+    reward_bytes: float = 0,
 ) -> Needs:
     """With AdamW. `shards` is None under DDP. The models may be on the meta device."""
     share = 0 if offload else 1 / (shards or 1)
     weights = share * _bytes(model.parameters())
     gradients = share * _bytes(w for w in model.parameters() if w.requires_grad)
-    others = share * _bytes(w for other in frozen for w in other.parameters())
-    copied = [w for w in model.parameters() if w.is_floating_point() and (share < 1 or w.dtype != dtype)]
+    others = share * _bytes(w for other in frozen for w in other.parameters()) + reward_bytes
+    copied = [w for w in model.parameters() if not is_quantised(w) and (share < 1 or w.dtype != dtype)]
     sampling = sum(w.numel() for w in copied) * dtype.itemsize * samples
     keeps_gradients = shards is None and world > 1  # in DDP's buckets; otherwise they are freed for sampling
     passing = gradients + sampling if keeps_gradients else max(gradients, sampling)
@@ -62,14 +64,16 @@ def device_bytes() -> float:
 
 def _advice(policy: Policy, need: Needs, shards: int | None, offload: bool, room: float) -> list[str]:
     settings, world = policy.settings, ranks.world_size()
+    quantisable = not (settings.load_in_4bit or policy.source.has_experts)
     if shards and need.sampling > room:
-        return ["a smaller model, or --parallel ddp --lora-rank 16 --load-in-4bit, since sampling holds a whole copy"]
+        in_4bit = ", or --parallel ddp --lora-rank 16 --load-in-4bit" * quantisable
+        return [f"a smaller model{in_4bit}, since sampling holds a whole copy"]
     helps = {
         "--parallel fsdp": not shards and world > 1 and not settings.load_in_4bit,
         "a larger --shard-size": shards and shards < world,
         "--parallel fsdp --cpu-offload": ranks.device().type == "cuda" and not offload and not settings.load_in_4bit,
         "--lora-rank 16": not settings.lora_rank,
-        "--load-in-4bit, under LoRA and DDP": not settings.load_in_4bit,
+        "--load-in-4bit, under LoRA and DDP": quantisable,
         "no second model, such as a reference": need.frozen,
     }
     return [flags for flags, applies in helps.items() if applies] or ["a smaller model"]
@@ -88,7 +92,16 @@ def show_memory(
     shards = (shard_size or world) if parallel == "fsdp" else None
     offload = cpu_offload and ranks.device().type == "cuda"
     frozen = [other for other in others if isinstance(other, Policy)]
-    need = needs(policy, frozen, policy.dtype, samples=samples, world=world, shards=shards, offload=offload)
+    need = needs(
+        policy,
+        frozen,
+        policy.dtype,
+        samples=samples,
+        world=world,
+        shards=shards,
+        offload=offload,
+        reward_bytes=policy.settings.reward_bytes,
+    )
     parts = {"weights": need.weights, "gradients": need.gradients, "optimizer": need.optimizer}
     parts |= {"reference and other frozen models": need.frozen, "sampling": need.sampling}
     listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())

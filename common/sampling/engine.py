@@ -88,6 +88,7 @@ class Engine(Sampler):
     ) -> None:
         """A token has `cache_elements` in the cache. With `many_turns`, episodes keep their pages between turns."""
         super().__init__(model, dtype, self._lockstep, pack=True)
+        patches.pin_experts(self.model)
         self.budget, self.block_sparse, self.longest, self.many_turns = budget, block_sparse, longest, many_turns
         self.page_bytes = PAGE * cache_elements * dtype.itemsize
         self.kernels = Kernels()

@@ -93,7 +93,7 @@ class Probe:
             return "it is an encoder-decoder model"
         if not self._has_plain_head():
             return "its output layer is not a plain linear one"
-        if others := self._layer_kinds() - {"full_attention", "sliding_attention", "chunked_attention"}:
+        if others := self._layer_kinds() - {"full_attention", "sliding_attention"}:
             return f"it has layers of the kind {', '.join(sorted(others))}"
         for name in () if self._layer_kinds() == {"full_attention"} else WINDOW_SETTINGS:
             if name != "sliding_window" and (window := self._short_window(name, longest)):

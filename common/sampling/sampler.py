@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from common import interrupts, ranks
 from common.episodes import Episode
 from common.kernels.cpu import linear
+from common.models.loader import is_quantised
 from common.sampling.draws import random_numbers
 
 Step = tuple[list[Episode], Tensor, Tensor]  # the live episodes, their logits [live, V], and uniform numbers [live, 2]
@@ -35,7 +36,7 @@ class Sampler:
         self.source, self.dtype, self.make_decoder, self.pack = model, dtype, make_decoder, pack
         # Quantised weights are frozen and never sharded, so both models simply hold the same ones.
         stand_ins = {
-            id(weight): nn.Parameter(torch.empty(0), False) if weight.is_floating_point() else weight
+            id(weight): weight if is_quantised(weight) else nn.Parameter(torch.empty(0), False)
             for weight in model.parameters()
         }
         self.model = copy.deepcopy(model, stand_ins).to(ranks.device())
@@ -43,7 +44,7 @@ class Sampler:
     @contextmanager
     def current_weights(self) -> Iterator[None]:
         """Gather the policy's weights once, and free them afterwards. All ranks must enter."""
-        borrowed = {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}
+        borrowed = {name: weight for name, weight in self.model.named_parameters() if not is_quantised(weight)}
         try:
             with torch.no_grad():
                 for name, weight in borrowed.items():

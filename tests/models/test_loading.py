@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from support import assert_naive_gradient, assert_same_run
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from benchmark import size, tiny
-from benchmark.runs import train, weights
+from benchmark import size, tiny, tiny_configs
+from benchmark.runs import metrics, train, weights
 from common import Tokenizer
 from common.errors import UserError
 from common.models import loader
@@ -73,6 +75,34 @@ def test_mxfp4_experts_are_unpacked(tmp_path, sharded):
     assert policy.fast and weight.requires_grad and weight.dtype == torch.float32 and (weight == 2**-4).all()
 
 
+def test_fp8_weights_are_unpacked_even_where_their_kernels_could_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on an H100
+    folder = Path(tiny.build("qwen2", tmp_path))
+    state = load_file(folder / "model.safetensors")
+    for name in [name for name in state if name.endswith("proj.weight")]:
+        state[f"{name}_scale_inv"] = torch.full([size // 16 for size in state[name].shape], 2.0**-6)
+        state[name] = torch.full_like(state[name], 2).to(torch.float8_e4m3fn)
+    save_file(state, folder / "model.safetensors")
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fp8))
+    sampler = policy_of(str(folder), lora_rank=2).sampler
+    with sampler.current_weights():
+        assert (sampler.model.model.layers[1].mlp.up_proj.weight == 2**-5).all()
+
+
+def test_four_bit_codes_in_a_floating_type_are_not_rounded_for_sampling(small, model, tmp_path):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16)
+    transformers.AutoModelForCausalLM.from_pretrained(model(), quantization_config=config).save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    assert metrics(train("grpo", **small("grpo", model=str(tmp_path), lora_rank=2, steps=1)))[0]["sampler_gap"] < 0.02
+
+
+def test_experts_are_said_to_stay_unquantised_and_sample_by_grouped_products(model, capsys):
+    policy = policy_of(model("qwen3_moe"), lora_rank=2, lora_targets=(), load_in_4bit=True)
+    assert "cannot quantise the experts" in capsys.readouterr().out
+    assert policy.sampler.model.config._experts_implementation == "grouped_mm"
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_lora_targets(small, name):
     flags = small("grpo", name, lora_rank=2, lora_targets=("q_proj", "mlp.down_proj"))
@@ -113,6 +143,17 @@ def test_the_memory_that_is_announced_is_what_the_tensors_take(small, monkeypatc
     monkeypatch.setattr(memory, "device_bytes", lambda: 4 * kib * 2**10)
     train("grpo", **small("grpo", steps=0))
     assert "unlikely to fit. These help: --lora-rank 16" in capsys.readouterr().out
+
+
+def test_a_reward_model_counts_in_that_memory(small, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "GIB", 2**10)
+    judge = transformers.LlamaForSequenceClassification(
+        transformers.LlamaConfig(**tiny_configs.ATTENTION, num_labels=1)
+    )
+    for part in judge, tiny.make_tokenizer():
+        part.save_pretrained(tmp_path)
+    train("grpo", **small("grpo", steps=0, kl_coef=0.0, reward=f"model:{tmp_path}"))
+    assert f"frozen models {4 * judge.num_parameters() / 2**10:.1f}," in capsys.readouterr().out
 
 
 def test_the_manuals_table_is_the_functions(tmp_path, monkeypatch):

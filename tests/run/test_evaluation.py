@@ -110,6 +110,15 @@ def test_an_adapter_is_merged_at_once_or_afterwards(small, model, options):
         train("grpo", **small("grpo", merge_lora=True))
 
 
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_a_tied_weight_is_merged_into_its_own_side_alone(small, model, target):
+    adapter = train("grpo", **small("grpo", lora_rank=2, lora_targets=(target,), learning_rate=0.02)) / "model"
+    merged = train("grpo", **small("grpo", model=str(adapter), steps=0, merge_lora=True)) / "model"
+    models = peft.PeftModel.from_pretrained(naive.load(model()), adapter), naive.load(merged)
+    torch.testing.assert_close(*(x(input_ids=torch.tensor([[0, 9, 10, 11]])).logits for x in models), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_runs_config_makes_it_again(small, tmp_path, monkeypatch, script):
     module = importlib.import_module(script)
