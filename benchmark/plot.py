@@ -1,6 +1,8 @@
 """Plot runs side by side: `python -m benchmark.plot runs/*`. Those that differ only in their seed are one line."""
 
+import hashlib
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,8 @@ from common.errors import UserError, brief, require
 
 Curve = Sequence[Sequence[float]]  # (step, value)
 SAME_EXPERIMENT = {"seed", "id", "started", "output_dir", "resume", "config", "versions", "fingerprints", "earlier"}
+SAME_EXPERIMENT |= {"world_size", "save_every", "keep_checkpoints", "save_rollouts", "track", "profile"}
+SAME_EXPERIMENT |= {"export_every", "export_dtype", "merge_lora"}
 
 
 @dataclass
@@ -41,24 +45,34 @@ def draw(lines: Mapping[str, Sequence[Mapping[str, Curve]]], panels: Mapping[str
         axes.grid(alpha=0.2)
         axes.spines[["top", "right"]].set_visible(False)
     columns = len(handles) if sum(map(len, handles)) < 35 * len(panels) else 1
-    legend = figure.legend(handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False)
+    labels = [textwrap.fill(label, 50 * len(panels)) for label in handles]
+    legend = figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # labels hold users' flags
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
+def _config(folder: Path) -> dict[str, Any]:
+    """With a hash of the script's text, since an edit makes another experiment."""
+    config = json.loads((folder / "config.json").read_text())
+    text = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return config | {"text": hashlib.sha256(text).hexdigest()[:6] if text else "unknown"}
+
+
 def experiments(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """Folders by a label of the script and the flags that set them apart."""
-    configs: list[dict[str, Any]] = []
-    for folder in folders:
-        require((folder / "metrics.jsonl").is_file(), f"{folder} is not a run's folder: it has no metrics.jsonl.")
-        configs.append(json.loads((folder / "config.json").read_text()))
-    names = sorted({name for config in configs for name in config} - SAME_EXPERIMENT - {"script"})
-    differing = [name for name in names if len({repr(config[name]) for config in configs if name in config}) > 1]
+    """Folders by a label of the script and the flags that set them apart from its other runs."""
+    configs = {folder: _config(folder) for folder in folders if (folder / "metrics.jsonl").is_file()}
+    require(configs, f"{folders[0] if folders else 'That'} is not a run's folder: it has no metrics.jsonl.")
+    for folder in sorted(set(folders) - configs.keys()):
+        print(f"Leaving out {folder}, which has no metrics.jsonl.")
     groups: dict[str, list[Path]] = {}
-    for folder, config in zip(folders, configs, strict=True):
-        words = [f"{name}={config[name]}" for name in differing if name in config]
-        groups.setdefault(" ".join([config["script"], *words]), []).append(folder)
+    for folder, config in configs.items():
+        peers = [other for other in configs.values() if other["script"] == config["script"]]
+        names = sorted(config.keys() - SAME_EXPERIMENT)
+        differing = [name for name in names if any(peer.get(name, config[name]) != config[name] for peer in peers)]
+        label = " ".join([config["script"], *(f"{name}={config[name]}" for name in differing)])
+        groups.setdefault(label, []).append(folder)
     return groups
 
 

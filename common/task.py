@@ -19,6 +19,7 @@ from common.data.prompts import (
     Order,
     PromptFormat,
     fingerprint,
+    held_out_sources,
     load_prompts,
     warn_of_symbolic_golds,
 )
@@ -66,6 +67,13 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
     def check(self) -> None:
         super().check()
         require(all(self.stop), "--stop takes strings that are not empty.")
+        greedy = getattr(self, "eval_greedy", False)
+        require(not (greedy and self.eval_temperature), "--eval-temperature needs --no-eval-greedy.")
+        alike = (greedy or self.eval_temperature == 0) and self.most_turns == 1
+        require(self.eval_samples == 1 or not alike, "--eval-samples would all be the same in a greedy evaluation.")
+        evaluates = self.holdout or held_out_sources(self.dataset, self.eval_dataset)
+        unused = self.eval_samples > 1 or self.eval_temperature is not None or self.eval_max_new_tokens
+        require(evaluates or not unused, "There is nothing to evaluate on. Pass --eval-dataset or --holdout.")
 
 
 def _digest(prompts: list[Prompt]) -> str:
@@ -125,6 +133,7 @@ class Task:
             eval_dataset=eval_dataset,
             eval_prompts=eval_prompts,
             holdout=holdout,
+            trains=steps > 0,
         )
         if self.held_out:
             names = ", ".join(reward.name for reward in self.rewards.rewards) or "none"

@@ -1,8 +1,10 @@
 """Programs written against a release keep working. tests/released has its names, and copies of its scripts."""
 
 import importlib
+import inspect
 import json
 import shutil
+import sys
 from dataclasses import make_dataclass
 from functools import reduce
 from pathlib import Path
@@ -12,11 +14,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from released import api
-from support import SCRIPTS, assert_same_run, function
+from support import SCRIPTS, assert_same_run, command, function
 
 from benchmark import naive
-from benchmark.runs import train
-from common import attention, decoding
+from benchmark.runs import train, weights
+from common import attention, decoding, launch
 from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.models import LogitTransform, Source
@@ -57,6 +59,19 @@ def test_patching_through_either_path_reaches_the_other(old, new):
         with patch(patched, "marker"):
             assert resolve_name(seen) == "marker"
         assert resolve_name(old) is resolve_name(new) != "marker"
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_fork_with_its_own_flags_and_main_can_import_the_rest(small, data, monkeypatch, script):
+    fork, todays = (importlib.import_module(name) for name in (f"released.{script}", script))
+    flags = small(script, eval_dataset=data["text"], steps=1) | ({"loss_type": "dr_grpo"} if script == "grpo" else {})
+    expected = train(script, **flags | {"output_dir": flags["output_dir"] + "-whole"})
+    for name, value in vars(fork).items():
+        if inspect.isfunction(value) and value.__module__ == fork.__name__ and name != "main":
+            monkeypatch.setattr(fork, name, getattr(todays, name))
+    monkeypatch.setattr(sys, "argv", command(script, **flags))
+    launch(fork.main, fork.Args)
+    torch.testing.assert_close(weights(flags["output_dir"], 1), weights(expected, 1))
 
 
 def test_a_released_policy_gives_zeros_for_what_it_skips(model):

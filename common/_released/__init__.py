@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, make_dataclass
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from common.data.answers import matches_only_as_text
 from common.episodes import Episode
 from common.errors import require
 from common.flags import AtMostOne, GroupSize, NonNegative, Positive, Probability, Seed, check_ranges
-from common.run import values
+from common.run import cli, values
 from common.run.flags import OnlineFlags, check_sharding
 from common.run.lifecycle import Origin, Run
 from common.run.metrics import Meter
@@ -100,6 +101,9 @@ class _ReleasedMeter(Meter):
             self.idle = not values.any()
 
 
+_say_once = cache(say)
+
+
 def _fields_or_json(name: str, value: Any) -> dict[str, Any]:
     """A released script may carry whatever `asdict` and JSON take, even if that does not return as it was."""
     exact = values.fields_of(name, value)
@@ -107,8 +111,16 @@ def _fields_or_json(name: str, value: Any) -> dict[str, Any]:
     for field in inexact:
         with suppress(TypeError):  # the checkpoint refuses what JSON does not take either
             exact[field] = json.loads(json.dumps(asdict(value)[field]))
-            say(f"Warning: after a resume, {name}.{field} will come back as JSON's lists and dicts.")
+            _say_once(f"Warning: after a resume, {name}.{field} will come back as JSON's lists and dicts.")
     return exact
+
+
+def _lend_later_flags(flags: type) -> None:
+    """A fork may hand a copy of a released `Args` to the functions of today's scripts, which read these as well."""
+    later = {"tis_cap": None, "eval_samples": 1, "eval_temperature": None, "eval_max_new_tokens": None}
+    for name, value in (later | {"most_turns": property(lambda args: args.max_turns if args.env else 1)}).items():
+        if not hasattr(flags, name):
+            setattr(flags, name, value)
 
 
 def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, **more: Any) -> T:
@@ -139,6 +151,7 @@ def _forward(module: ModuleType, home: str, name: str) -> None:
 
 
 def install() -> None:
+    cli.complete_flags = _lend_later_flags
     Run.origin = Origin(None, FIXED_FLAGS, _ReleasedMeter, _fields_or_json)
     for package, names in MOVED_MODULES.items():
         for name in names.split():

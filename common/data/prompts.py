@@ -23,7 +23,7 @@ from common.data.readers import Row, Rows, normal, read_rows
 from common.data.scored import Scored, parse
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
-from common.flags import NonNegative, Positive
+from common.flags import Fixed, NonNegative, Positive
 
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256
@@ -35,7 +35,7 @@ class DataFlags(TokenizerFlags):
     dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
     eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
     eval_prompts: Positive[int | None] = None  # evaluate on no more than this many of each set
-    holdout: NonNegative[int] = 0  # evaluate on this many distinct prompts of the data, and never train on them
+    holdout: Fixed[NonNegative[int]] = 0  # evaluate on this many distinct prompts of the data, and never train on them
     prompt: str | None = None  # a template over columns, such as "Solve: {question}"
     system_prompt: str | None = None  # a system message for every prompt
     max_prompt_tokens: Positive[int] = 1024  # longer prompts are dropped

@@ -23,6 +23,7 @@ from common.run.config_file import with_config
 from common.run.flags import RunFlags
 
 T = TypeVar("T")
+complete_flags: Callable[[type], object] = id  # `_released` sets it, for flags that inherit none of ours
 
 OUT_OF_MEMORY = """Out of memory. These flags help, and none of the first four changes the result:
   --micro-batch-tokens        lower it if the failure came in training
@@ -80,6 +81,8 @@ def _rehearsal() -> contextlib.AbstractContextManager[Any]:
 def launch(main: Callable[[T], None], flags: type[T]) -> None:
     """Join the ranks, parse the command line into the dataclass `flags`, and run `main` on it."""
     transformers.utils.logging.disable_progress_bar()
+    if not issubclass(flags, RunFlags):
+        complete_flags(flags)
     gc.freeze()  # or each full collection spends half a second on what the imports made
     if ranks.platform() == "cpu":
         heap.retain()

@@ -27,6 +27,8 @@ def _read(path: Path) -> dict[str, Any]:
     values = {name.lstrip("-").replace("-", "_"): value for name, value in values.items()}
     if "id" not in values or "script" not in values:
         return values
+    if values.get("steps") == 0 and values.get("dataset") == values.get("eval_dataset"):
+        values.pop("dataset", None)  # it only stood in for the training data that such a run lacks
     earlier_default = {"lora_targets": list(ALL_LINEAR)} if values.get("lora_rank") else {}
     return earlier_default | {name: value for name, value in values.items() if name not in NOT_TAKEN}
 
@@ -43,9 +45,13 @@ def with_config(flags: type, words: list[str]) -> list[str]:
     """The command line, after those of the file's flags that it does not have itself."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path, nargs="?")
-    if not (path := parser.parse_known_args(words)[0].config):
+    parser.add_argument("--lora-rank", "--lora_rank", nargs="?")
+    known = parser.parse_known_args(words)[0]
+    if not (path := known.config):
         return words
     values = _read(path.expanduser())
+    if known.lora_rank == "0":
+        values.pop("lora_targets", None)
     unknown = ", ".join(map(spelled, sorted(values.keys() - {flag.name for flag in fields(flags)})))
     require(not unknown, f"--config {path} has {unknown}, which this script does not take.")
     given = {word.partition("=")[0].replace("_", "-") for word in words}

@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from common import ranks
 from common.console import code_block
+from common.errors import require
 from common.models import loader, lora
 from common.models.loader import Source
 from common.policy import Policy
@@ -65,6 +66,11 @@ def _save_adapter(policy: Policy, state: dict[str, Tensor], folder: Path) -> Non
     assert policy.save_adapter
     prefixed = {f"base_model.model.{name}": weight for name, weight in state.items()}
     policy.save_adapter(str(folder), state_dict=prefixed, save_embedding_layers=False)
+
+
+def check_merge(source: Source, lora_rank: int) -> None:
+    require(lora_rank or source.adapter, "--merge-lora needs --lora-rank, or an adapter as --model.")
+    require(not source.quantised, f"--merge-lora cannot add to {source.base}, which is quantised.")
 
 
 def _merged(policy: Policy, state: dict[str, Tensor]) -> Any:

@@ -23,10 +23,11 @@ from common.data.prompts import Order
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.interrupts import Interrupted
+from common.models.loader import Source
 from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.policy import Policy
 from common.run import checkpoints, files, signals, values
-from common.run.export import export
+from common.run.export import check_merge, export
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
@@ -85,13 +86,15 @@ class Run:
         self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
         facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions()}
         facts["started"] = self.started.isoformat()
-        self.config: dict[str, Any] = json.loads(json.dumps(flags | facts))
+        self.config: dict[str, Any] = json.loads(json.dumps(flags | facts, default=str))
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
         self.signal = 0
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or self.origin
         self._noted: set[str] = set()
+        if merge_lora:
+            check_merge(Source(flags["model"], flags["trust_remote_code"]), flags["lora_rank"])
         if track:
             import_extra("wandb", "wandb", "--track")
         require(self.folder.is_dir() or not self.folder.exists(), f"--output-dir {self.folder} is a file.")
@@ -140,10 +143,10 @@ class Run:
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
         renamed = self.origin.text and not kept_script and self.previous.keys() - RECORDS <= self.config.keys()
         for name in self.origin.fixed_flags if renamed else ("script", *self.origin.fixed_flags):
-            before, today = self.previous.get(name), self.config.get(name)
+            today = self.config.get(name)
+            before = self.previous.get(name, 0 if name == "holdout" else today)  # a flag may be newer than the run
             label = "the script" if name == "script" else spelled(name)
-            same = before == today or name not in self.previous
-            require(same, f"Cannot resume: {label} was {before}, and is now {today}.")
+            require(before == today, f"Cannot resume: {label} was {before}, and is now {today}.")
         self._changed = {
             name: self.previous[name]
             for name, value in self.config.items()
@@ -199,14 +202,6 @@ class Run:
         """
         self.policy, self.optimizer, self.carried = policy, optimizer, carried
         self.identify(model=policy.fingerprint)
-        if self.merge_lora:
-            require(
-                policy.save_adapter or policy.source.adapter,
-                "--merge-lora needs --lora-rank, or an adapter as --model.",
-            )
-            require(
-                not policy.source.quantised, f"--merge-lora cannot add to {policy.source.base}, which is quantised."
-            )
         with files.writing(self.folder):
             if ranks.rank() == 0:
                 self._claim()
@@ -346,10 +341,9 @@ class Run:
         export(self.policy, folder, self.config, figures, self.export_dtype or "float32", self.merge_lora)
 
     def finish(self) -> None:
-        evaluations = self.logs.evaluations if self.logs else []
         exports = self.steps or self.export_every or self.export_dtype or self.merge_lora
         if exports:
-            self._export(self.folder / "model", evaluations[-1][1] if evaluations else {})
+            self._export(self.folder / "model", self.logs.last_evaluation() if self.logs else {})
         self._close()
         if self.logs:
             self.logs.show_samples()

@@ -123,6 +123,12 @@ class Logs:
         self.quiet_steps = 0
         self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
 
+    def last_evaluation(self) -> dict[str, Any]:
+        """From the journal, since it may be older than this process."""
+        path = self.folder / "metrics.jsonl"
+        lines = [line for line in path.read_bytes().splitlines() if b'"eval/' in line] if path.exists() else []
+        return {name: x for name, x in json.loads(lines[-1] if lines else "{}").items() if name.startswith("eval/")}
+
     def track(self, config: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb", "--track")
         project = os.environ.get("WANDB_PROJECT", "plainrl")

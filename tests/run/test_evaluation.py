@@ -18,6 +18,8 @@ import grpo
 from benchmark import naive
 from benchmark.runs import metrics, read_jsonl, tensors, train, weights, write_jsonl
 from common import launch
+from common.data.held_out import split
+from common.episodes import Prompt
 from common.errors import UserError
 from common.run.config_file import with_config
 
@@ -78,6 +80,51 @@ def test_repeated_prompts_do_not_leak_across_a_holdout(small, data, tmp_path, mo
     assert len(seen[True]) == 2 and not seen[True] & seen[False]
     with pytest.raises(UserError, match="5 distinct prompts"):
         train(script, **small(script, dataset=flags["dataset"], holdout=5))
+
+
+def test_a_holdout_is_not_drawn_again_when_other_rows_come_or_go():
+    def held_out(numbers):
+        prompts = [Prompt([], str(number)) for number in numbers]
+        parts = split(prompts, None, lambda x: x, dataset=["a"], eval_dataset=[], eval_prompts=None, holdout=20)
+        return [int(prompt.content) for prompt in parts[1]]
+
+    chosen = held_out(range(200))
+    assert held_out(number for number in range(200) if number in chosen or number % 3) == chosen
+
+
+def test_a_released_run_cannot_hold_out_what_it_has_trained_on(small):
+    flags = small("grpo", steps=1)
+    train("released.grpo", **flags)
+    with pytest.raises(UserError, match="--holdout was 0, and is now 2"):
+        train("grpo", **flags, resume=True, holdout=2)
+
+
+def test_held_out_prompts_that_are_trained_on_are_counted(small, sets, capsys):
+    flags = small("grpo", dataset=sets[0], eval_dataset=sets[1], steps=1)
+    card = train("grpo", **flags) / "model/README.md"
+    assert "1 of the 4 held-out prompts are in the training data" in capsys.readouterr().out
+    train("grpo", **flags, resume=True)
+    assert "eval/reward/mean" in card.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eval_greedy": True, "eval_temperature": 1.0}, "needs --no-eval-greedy"),
+        ({"eval_greedy": True, "eval_samples": 4}, "all be the same"),
+        ({"dataset": ("rows.jsonl",), "eval_samples": 4}, "nothing to evaluate on"),
+    ],
+)
+def test_evaluation_flags_that_would_do_nothing(options, message):
+    with pytest.raises(UserError, match=message):
+        grpo.Args(**options).check()
+
+
+def test_an_evaluations_config_does_not_train_on_its_test_set(tmp_path):
+    run = {"id": "0", "script": "grpo", "steps": 0, "dataset": ["test.csv"], "eval_dataset": ["test.csv"]}
+    (tmp_path / "config.json").write_text(json.dumps(run | {"lora_rank": 2}))
+    args = tyro.cli(grpo.Args, args=with_config(grpo.Args, [f"--config={tmp_path}", "--steps=2", "--lora-rank=0"]))
+    assert args.eval_dataset == ("test.csv",) != args.dataset and not args.lora_targets
 
 
 def test_scoring_a_file_takes_nothing_from_the_default_task():
