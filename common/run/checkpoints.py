@@ -2,7 +2,7 @@
 
 A checkpoint is a folder `step-N`. torch.distributed.checkpoint writes the tensors, under the keys
 `weights/NAME` (trainable ones only) and `optimizer/NAME/FIELD`. `state.json` holds the format version, the
-step, the size and CRC-32 of every other file, and whatever else the run carries.
+step, the size and CRC-32 of every other file, whatever else the run carries, and the CRC-32 of all that.
 
 Format version 2 adds `values.pt`, for carried values that JSON would change and optimizer state that is not a
 tensor. A checkpoint that needs no such file is still written as version 1.
@@ -69,12 +69,18 @@ def _folders(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def _own_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state).encode())
+
+
 def _state_if_whole(folder: Path) -> dict[str, Any] | None:
     try:
         state = json.loads((folder / "state.json").read_text())
         version = state["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}. Upgrade plainrl to read it.")
-        return state if all((folder / name).stat().st_size == size for name, size in state["files"].items()) else None
+        unchanged = state.pop("checksum", None) in (None, _own_checksum(state))
+        sized = all((folder / name).stat().st_size == size for name, size in state["files"].items())
+        return state if unchanged and sized else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -150,7 +156,8 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
                     torch.save(aside, file)
             sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
             checksums |= {name: _checksum(draft / name) for name in sizes.keys() - checksums.keys()}
-            (draft / "state.json").write_text(json.dumps(state | {"files": sizes, "checksums": checksums}))
+            state |= {"files": sizes, "checksums": checksums}
+            (draft / "state.json").write_text(json.dumps(state | {"checksum": _own_checksum(state)}))
             files.publish(folder)
             earlier = _folders(root)[: _folders(root).index(folder)]
             kept = [path for path in reversed(earlier) if _state_if_whole(path)][: keep - 1]

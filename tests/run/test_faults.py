@@ -146,9 +146,19 @@ def test_zeroed_weights_are_passed_over(flags, copied, unbroken, capsys):
     assert "Resuming after step 4" in capsys.readouterr().out
 
 
+def test_a_changed_digit_in_the_state_is_passed_over(flags, copied, unbroken):
+    state = copied / "checkpoints/step-000006/state.json"
+    state.write_text(state.read_text().replace('"step": 6', '"step": 2'))
+    assert_same_run(train("ppo", **flags), unbroken, 6)
+
+
+def remove_checksums(folder):
+    state = json.loads((folder / "state.json").read_text())
+    (folder / "state.json").write_text(json.dumps({key: x for key, x in state.items() if "checksum" not in key}))
+
+
 def test_a_garbled_index_without_a_checksum_is_named(flags, copied):
-    folder = copied / "checkpoints/step-000006"
-    (folder / "state.json").write_text(json.dumps(json.loads((folder / "state.json").read_text()) | {"checksums": {}}))
+    remove_checksums(folder := copied / "checkpoints/step-000006")
     (folder / ".metadata").write_bytes(b"\x80\x04K\x01K\x02R.".ljust((folder / ".metadata").stat().st_size))
     with pytest.raises(UserError, match="step-000006: its .metadata is unreadable"):
         train("ppo", **flags)
@@ -197,8 +207,7 @@ def test_a_checkpoint_cannot_run_code(flags, copied, tmp_path):
 
     metadata = copied / "checkpoints/step-000006/.metadata"
     metadata.write_bytes(pickle.dumps(Payload()).ljust(metadata.stat().st_size))
-    state = json.loads((metadata.parent / "state.json").read_text())
-    (metadata.parent / "state.json").write_text(json.dumps(state | {"checksums": {}}))
+    remove_checksums(metadata.parent)
     with pytest.raises(UserError, match="mkdir"):
         train("ppo", **flags)
     assert not (tmp_path / "ran").exists()
