@@ -1,5 +1,9 @@
 """Give up a step's sampling and scoring when a signal has come. `Run.step` catches it, and saves the step before."""
 
+import _thread
+import os
+import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,8 +35,17 @@ def anywhere() -> Iterator[None]:
         yield
     finally:
         _anywhere = before
+    check()  # the code may have swallowed the interruption, and then its results are not to be trusted
+
+
+def _insist() -> None:
+    """Code may block again as it unwinds, as a pool of threads does."""
+    time.sleep(1)
+    if _anywhere:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def on_signal() -> None:
-    if _anywhere:
-        check()
+    if _anywhere and wanted():
+        _thread.start_new_thread(_insist, ())  # `threading` takes locks, which a handler must not
+        raise Interrupted

@@ -92,6 +92,8 @@ def load_function(spec: str) -> Callable[..., Any]:
             module = importlib.import_module(file)
         except ImportError as error:
             raise UserError(f"Cannot import {file}: {brief(error)}. A file is named as file.py:function.") from None
+        except (Exception, SystemExit) as error:
+            raise _blame(f"Importing {file}", error)  # noqa: B904
     else:
         require(Path(file).expanduser().is_file(), f"The file {file} does not exist.")
         module = _import(Path(file).expanduser().resolve())
@@ -135,8 +137,11 @@ def call_all(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
                 raise _blame(what, error)  # noqa: B904
             if not inspect.isawaitable(results[-1]):
                 del running[number]
-        if running:
-            _loop().run_until_complete(finish_all())
+        try:
+            if running:
+                _loop().run_until_complete(finish_all())
+        except SystemExit as error:  # from a task of the user's own, which asyncio lets out past its awaiter
+            raise _blame(" or ".join(dict.fromkeys(running.values())) or calls[0][0], error)  # noqa: B904
     for result in results:
         if isinstance(result, UserCodeError):
             raise result

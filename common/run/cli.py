@@ -5,6 +5,7 @@ import gc
 import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -96,6 +97,11 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
             raise
         with _rehearsal() if ranks.REHEARSAL else contextlib.nullcontext():
             main(args)
+    except SystemExit as stop:
+        others = [thread for thread in threading.enumerate()[1:] if not thread.daemon]
+        if others and stop.code in (130, 143):  # after a signal, Python would wait for a reward's hung threads
+            os._exit(int(stop.code))
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

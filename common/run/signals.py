@@ -20,7 +20,7 @@ def listen(run: Any) -> None:
             raise KeyboardInterrupt
         if not run.signal and ranks.rank() == 0:
             os.write(2, b"\nStopping: a checkpoint follows.\n")  # print is not safe in a handler
-        run.signal = number
+        run.signal = run.signal or number
         interrupts.on_signal()
 
     for number in NUMBERS:

@@ -14,7 +14,7 @@ from common.chat import user_code
 from common.errors import UserError
 
 FUNCTIONS = """
-import fcntl, multiprocessing, os, signal, sys, threading, time
+import asyncio, concurrent.futures, fcntl, multiprocessing, os, signal, sys, threading, time
 
 def size(text):
     return len(text)
@@ -51,6 +51,19 @@ def hangs(completions, trainer_state, **_):
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
         time.sleep(300)
     return [0] * len(completions)
+
+async def exits_in_a_task(**_):
+    await asyncio.gather(exits_later())
+
+def hangs_in_a_pool(completions, trainer_state, **_):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(hangs, completions, trainer_state).result()
+
+def hangs_and_swallows(completions, trainer_state, **_):
+    try:
+        return hangs(completions, trainer_state)
+    except:
+        return [0] * len(completions)
 
 def wanders(completions, **_):
     os.chdir("/")
@@ -99,6 +112,7 @@ def test_a_child_does_not_hold_the_folder(small, own):
     [
         ("reward", "exits", "The reward exits raised SystemExit"),
         ("reward", "exits_later", "The reward exits_later raised SystemExit"),
+        ("reward", "exits_in_a_task", "The reward exits_in_a_task raised SystemExit"),
         ("env", "exits", "mine.py:exits raised SystemExit"),
         ("reward", "for_messages", "pass --conversational"),
         ("reward", "huge", "must be finite"),
@@ -111,13 +125,21 @@ def test_what_goes_wrong_is_named(small, own, flag, name, message):
         train("grpo", **small("grpo", **{flag: own(name)}))
 
 
-def test_a_function_that_hangs_is_named_and_a_signal_ends_the_run(small, own):
-    flags = small("grpo", reward=own("hangs"), save_every=0)
+def test_a_module_that_exits_as_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "leaves.py").write_text("raise SystemExit(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="Importing leaves raised SystemExit"):
+        user_code.load_function("leaves:reward")
+
+
+@pytest.mark.parametrize("name", ["hangs", "hangs_in_a_pool", "hangs_and_swallows"])
+def test_a_function_that_hangs_is_named_and_a_signal_ends_the_run(small, own, name):
+    flags = small("grpo", reward=own(name), save_every=0)
     result = fork(
         partial(exec, "from common.chat import user_code; user_code.PATIENCE = 0.3", {}),
         partial(as_main, command("grpo", **flags)),
     )
-    assert result.returncode == 143 and "The reward hangs has not returned" in result.stderr
+    assert result.returncode == 143 and f"The reward {name} has not returned" in result.stderr
     assert os.listdir(Path(flags["output_dir"], "checkpoints")) == ["step-000001"]
 
 
