@@ -38,12 +38,12 @@ def normal(name: str) -> str:
 def _merit(match: CharsetMatch) -> tuple[int, bool]:
     """Most ASCII and fewest zeros. The library's own order prefers prose, and so garbles some UTF-8 with formulas."""
     in_ascii = str(match).encode("ascii", "ignore")
-    return len(in_ascii) - 9 * in_ascii.count(0), match.encoding != "cp1252"
+    return len(in_ascii) - 9 * in_ascii.count(0), match.encoding.startswith("utf")
 
 
-def _decode(data: bytes, where: object) -> tuple[str, str]:
+def _decode(data: bytes, where: object, code_page: str) -> tuple[str, str]:
     """The text and its encoding. Any data set may look odd, so none is refused for its looks."""
-    allowed = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8"] if b"\0" in data else ["utf_8", "cp1252"]
+    allowed = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data else [code_page])]
     matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
     match = max(matches, key=_merit, default=None)
     require(match, f"{where}: {NOT_AN_ENCODING}")
@@ -54,18 +54,18 @@ def _decode(data: bytes, where: object) -> tuple[str, str]:
 def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
     """The file's lines, whatever its compression, encoding and line ends."""
     data = path.read_bytes()
-    text, encoding = _decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path)
+    text, encoding = _decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path, "latin_1")
     del data
-    if encoding == "cp1252":
+    if encoding == "latin_1":  # which keeps every byte, for each line to be read by itself
         say(f"{path} is not UTF-8, so it is read as Windows-1252.")
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         where = f"{path}, line {number}"
         require(len(line) <= limit, f"{where}: {TOO_LONG}.")
         require("\0" not in line, f"{where}: this is not text. Save the file as UTF-8 JSONL or CSV.")
-        if encoding == "cp1252" and not line.isascii():
-            line, own = _decode(line.encode(encoding), where)  # such a file may have been joined to one in UTF-8
+        if encoding == "latin_1" and not line.isascii():
+            line, own = _decode(line.encode(encoding), where, "cp1252")  # the file may be joined to one in UTF-8
             # Western text has few non-ASCII letters in a row. Other scripts' code pages cannot be told apart.
-            require(own != encoding or not re.search(r"[^\x00-\x7f]{4}", line), f"{where}: {NOT_AN_ENCODING}")
+            require(own != "cp1252" or not re.search(r"[^\x00-\x7f]{4}", line), f"{where}: {NOT_AN_ENCODING}")
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 

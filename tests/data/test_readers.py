@@ -60,7 +60,11 @@ def test_odd_looking_text_is_read_as_it_is(tmp_path, text):
 
 
 def test_a_file_that_was_joined_from_two_encodings(tmp_path):
-    assert read(tmp_path / "a.txt", "é\n".encode() + "é\n".encode("cp1252")) == [{"prompt": "é"}] * 2
+    assert read(tmp_path / "a.txt", "é”\n".encode() + "é”\n".encode("cp1252")) == [{"prompt": "é”"}] * 2
+
+
+def test_a_byte_order_mark_decides(tmp_path):
+    assert read(tmp_path / "a.txt", "你好吗".encode("utf-16")) == [{"prompt": "你好吗"}]
 
 
 def test_plain_text_is_a_prompt_a_line(tmp_path):
