@@ -117,6 +117,7 @@ class Task:
             form = replace(form, options=form.options | {"tools": schemas})
         if self.environment and self.environment.tools.kind:
             self.rewards.use_environments(self.environment.tools.kind, self.environment.tools.instances)
+            form = replace(form, may_be_empty=True)
         self._form = form
 
         def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Prompt]:
@@ -133,7 +134,7 @@ class Task:
             eval_dataset=eval_dataset,
             eval_prompts=eval_prompts,
             holdout=holdout,
-            trains=steps > 0,
+            check_overlap=steps > 0 and not form.may_be_empty,
         )
         if self.held_out:
             names = ", ".join(reward.name for reward in self.rewards.rewards) or "none"

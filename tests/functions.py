@@ -95,3 +95,18 @@ def tool_result(messages, row):
 def odd(completion_ids, log_metric, **_):
     log_metric("first in the alphabet", 1)
     return [sum(ids) % 2 for ids in completion_ids]
+
+
+class Quiz:
+    def reset(self, **_):
+        self._question = "Pi?"
+        return self.question
+
+    @property
+    def question(self):
+        return self._question
+
+    @staticmethod
+    def pi() -> float:
+        """Look pi up."""
+        return 3.14

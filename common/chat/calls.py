@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 Call = dict[str, Any]
 Schemas = list[dict[str, Any]]
+FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates write them
+MAX_DEPTH = 32
 
 
 def _json(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
@@ -22,6 +24,7 @@ def _gemma(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
     """JSON, but for bare keys and a token in the place of quotes."""
     pieces = match["body"].split('<|"|>')
     pieces[0::2] = [re.sub(r"([{,]\s*)([^\s{}\[\],:]+)\s*:", r'\1"\2":', piece) for piece in pieces[0::2]]
+    pieces[0::2] = [re.sub(r"(?<=[:,\[])None\b", "null", piece) for piece in pieces[0::2]]
     pieces[1::2] = map(json.dumps, pieces[1::2])
     return match["name"], json.loads("".join(pieces))
 
@@ -33,8 +36,14 @@ def _xml(match: re.Match[str], schemas: Schemas) -> tuple[Any, Any]:
     arguments = {}
     for name, text in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", match["body"], re.S):
         is_text = "string" in wanted.get(name, {}).get("type", "string")
-        arguments[name] = text if is_text else json.loads({"True": "true", "False": "false"}.get(text, text))
+        arguments[name] = text if is_text else json.loads(FROM_PYTHON.get(text, text))
     return match["name"], arguments
+
+
+def _shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Deeper arguments would overflow the stack of whatever copies or renders them."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and all(_shallow(item, depth - 1) for item in items)
 
 
 class Syntax(NamedTuple):
@@ -50,7 +59,7 @@ class Syntax(NamedTuple):
                 name, arguments = self.read(match, schemas)
             except (ValueError, TypeError, KeyError, RecursionError):
                 return match[0]
-            if not (isinstance(name, str) and isinstance(arguments, dict)):
+            if not (isinstance(name, str) and isinstance(arguments, dict) and _shallow(arguments)):
                 return match[0]
             calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
             return ""

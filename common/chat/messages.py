@@ -57,8 +57,8 @@ def _from_sharegpt(message: Any) -> Any:
     return {"role": role, "content": message["value"]}
 
 
-def from_transcript(content: str | list[Message]) -> str | list[Message]:
-    """The turns of a text that goes `Human: ...`, a blank line, `Assistant: ...`. An empty last one is the reply's."""
+def from_transcript(content: str | list[Message], whole: bool = False) -> str | list[Message]:
+    """The turns of `Human: ...`, a blank line, `Assistant: ...`. Unless `whole`, an empty last one is yet to come."""
     if not (isinstance(content, str) and re.match(r"\s*Human:", content) and "\n\nAssistant:" in content):
         return content
     _, *parts = re.split(r"\n\n(Human|Assistant):", "\n\n" + content.lstrip())
@@ -66,7 +66,7 @@ def from_transcript(content: str | list[Message]) -> str | list[Message]:
         {"role": SPEAKERS[who.lower()], "content": text.strip()}
         for who, text in zip(parts[::2], parts[1::2], strict=True)
     ]
-    return turns if turns[-1]["content"] else turns[:-1]
+    return turns if whole or turns[-1]["content"] else turns[:-1]
 
 
 def as_content(value: Any) -> str | list[Message]:

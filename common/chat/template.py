@@ -23,6 +23,7 @@ Talk = list[Message]
 Options = dict[str, Any]  # a template's variables, `tools` among them
 MARK = "PLAINRL0MARK"
 WORD = "plainrl0word"  # for a text or a name that is to be found again
+ONE_THOUGHT = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>(?!.*</?think>)", re.S)  # and nothing before it
 SAMPLE: Talk = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
 
@@ -196,6 +197,12 @@ class Template:
             thought, answer = THINK.split(text)
             if THINK.state(text) == "open":  # it was cut
                 return thought if state == "open" else text
+            if not ONE_THOUGHT.match(text) and state != "closed":  # the template would keep only the last one
+                require(
+                    not message.get("tool_calls"), f"{self.name} would drop the text before the reply's last thought"
+                )
+                ending = self.reply(context, {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
+                return (text.lstrip().removeprefix(THINK.open).lstrip("\n") if state else text) + ending
             message = self.content(message | {"content": answer})
         off = (
             "the reply has reasoning, and the prompt turns it off. Set the template's switch in --chat-template-kwargs"

@@ -20,8 +20,10 @@ def environment_class(spec: str | None) -> Any:
 
 
 def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
-    public = [(name, method) for name, method in inspect.getmembers(instance, inspect.ismethod) if name[0] != "_"]
-    return {name: method for name, method in public if name not in ("reset", "get_reward")}
+    """Found on the class, so that no property is read."""
+    members = inspect.getmembers(type(instance), lambda member: inspect.isfunction(member) or inspect.ismethod(member))
+    public = [name for name, _ in members if name[0] != "_" and name not in ("reset", "get_reward")]
+    return {name: getattr(instance, name) for name in public}
 
 
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:

@@ -80,7 +80,12 @@ def write(tokenizer: "Tokenizer", episode: Episode, message: Message, finished: 
     # In GLM, a reply ends with the token that begins the next message.
     following = {"role": "tool" if message.get("tool_calls") else "user", "content": "."}
     after = tokenizer.encode(template.between([*context, message], [following], options, _stop_pattern(tokenizer)).end)
-    return ids + (after if after and after[0] in stops else stops)[:1]
+    if after and after[0] in stops:
+        return ids + after[:1]
+    if message.get("tool_calls") and not tokenizer.decode(ids[-1:]):  # the config does not declare the end of a call
+        stops.append(ids[-1])
+        return ids
+    return ids + stops[:1]
 
 
 def between(tokenizer: "Tokenizer", episode: Episode, messages: list[Message]) -> list[int]:

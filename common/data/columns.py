@@ -15,25 +15,7 @@ from common.errors import UserError, brief, require
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", "conversations", "instruction")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
-# Columns that often hold a part of the question, before it and after it.
-PASSAGES = {
-    "body",
-    "context",
-    "passage",
-    "story",
-    "article",
-    "paragraph",
-    "premise",
-    "table",
-    "document",
-    "instruction",
-}
 CHOICES = {"choices", "options", "endings", "candidates", "answer_choices", "mc1_targets"}
-OTHER_PARTS = {"input", "hypothesis", *"abcde"}
-# Long text in these is no part of it.
-_NOT_ASKED = re.compile(
-    r"answer|solution|target|truth|rational|expla|reason|respon|output|complet|chosen|reject|reward|system|tool|kwargs|image|source|meta|extra|label"
-)
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
 _MISSING = object()
 _normal = lru_cache(maxsize=4096)(normal)
@@ -70,18 +52,25 @@ def template_fields(template: str | None) -> list[str]:
     return [name for name in FIELD.findall(template or "") if name]
 
 
-def _laid_out(value: Any, lettered: bool = False) -> str:
+def _choices(value: Any) -> Any:
+    """Without the labels that TruthfulQA keeps beside them, which tell the answer."""
+    value = from_json(value)
+    return value["choices"] if isinstance(value, dict) and "choices" in value else value
+
+
+def laid_out(value: Any, lettered: bool = False) -> str:
     """A cell for a reader. Choices get letters, unless they have their own."""
-    value = from_json(value) if lettered else value
+    value = _choices(value) if lettered else value
     if isinstance(value, dict):
         labelled = isinstance(value.get("label"), list) and isinstance(value.get("text"), list)
-        pairs = zip(value["label"], value["text"], strict=False) if labelled else value.items()
-        return "\n".join(f"{key}{'.' if lettered else ':'} {_laid_out(x)}" for key, x in pairs if x is not None)
+        named = zip(value["label"], value["text"], strict=False) if labelled else value.items()
+        return "\n".join(f"{key}{'.' if lettered else ':'} {laid_out(x)}" for key, x in named if x is not None)
     if not isinstance(value, list):
         return "" if value is None else str(value)
-    items = [*map(_laid_out, value)]
-    if lettered and len(items) <= 26 and not all(re.match(r"\(?[A-Za-z] ?[).:]", item) for item in items):
-        return "\n".join(f"{letter}. {item}" for letter, item in zip(ascii_uppercase, items, strict=False))
+    items = [*map(laid_out, value)]
+    pairs = [*zip(ascii_uppercase, items, strict=False)]
+    if lettered and len(items) <= 26 and not all(re.match(rf"(?i)\(?{letter} ?[).:]", x) for letter, x in pairs):
+        return "\n".join(f"{letter}. {item}" for letter, item in pairs)
     return f"[{', '.join(items)}]" if all(isinstance(x, int | float) for x in value) else "\n".join(items)
 
 
@@ -99,29 +88,34 @@ def fill(template: str, row: Row) -> str | list[Message]:
             not talk,
             f"the column {field[1]!r} holds messages, so --prompt can only be {field[0]!r}. Use --system-prompt",
         )
-        return _laid_out(value, lettered=normal(field[1]) in CHOICES)
+        return laid_out(value, lettered=normal(field[1]) in CHOICES)
 
     return FIELD.sub(replace, template)
-
-
-def _follows(name: str) -> bool:
-    return name in CHOICES | OTHER_PARTS or name.startswith(("option", "choice"))
 
 
 class Columns:
     """The columns of one source, chosen from its first row unless flags name them."""
 
-    def __init__(self, row: Row, template: str | None, answer: str | None, transcripts: bool = False) -> None:
-        """With `transcripts`, text of the form `Human: ... Assistant: ...` becomes messages."""
+    def __init__(
+        self, row: Row, template: str | None, answer: str | None, transcripts: bool = False, optional: bool = False
+    ) -> None:
+        """With `transcripts`, `Human: ... Assistant: ...` becomes messages. An `optional` prompt may be absent."""
         self.template, self.transcripts = template, transcripts
-        self.prompt = first_present(row, PROMPT_COLUMNS)
+        self.prompt = self._find_prompt(row)
         self.alpaca = not template and self.prompt == "instruction"
         self.answer = answer or first_present(row, (*ANSWER_COLUMNS, *("output",) * self.alpaca))
         self.choices = next((name for name in template_fields(template) if normal(name) in CHOICES), None)
-        if not (template or self.prompt):
+        if not (template or self.prompt or optional):
             table = f". {NO_HEADER}" if all(isinstance(value, str) for value in row.values()) else ""
             fix = f'Pass a template: --prompt "Solve: {{column}}"{table}'
             raise UserError(f"no usual prompt column is among {brief(list(row))}. {fix}")
+
+    def _find_prompt(self, row: Row) -> str | None:
+        found = first_present(row, PROMPT_COLUMNS)
+        parts = [laid_out(cell(row, name, None)) for name in ("instruction", "output")]
+        # Alpaca's `text` is the whole example, with its answer.
+        whole = found == "text" and all(part and part in laid_out(cell(row, "text")) for part in parts)
+        return "instruction" if whole else found
 
     def __str__(self) -> str:
         talks = self.prompt in ("messages", "conversations")
@@ -130,8 +124,8 @@ class Columns:
 
     def read(self, row: Row) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""
-        content = fill(self.template, row) if self.template else as_content(cell(row, str(self.prompt)))
-        if self.alpaca and isinstance(content, str) and (more := _laid_out(cell(row, "input", None))).strip():
+        content = fill(self.template or (f"{{{self.prompt}}}" if self.prompt else ""), row)
+        if self.alpaca and isinstance(content, str) and (more := laid_out(cell(row, "input", None))).strip():
             content = f"{content}\n\n{more}"
         content = from_transcript(content) if self.transcripts else content
         gold = cell(row, self.answer) if self.answer else None
@@ -139,7 +133,9 @@ class Columns:
         prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
         if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
             content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
-        choices = from_json(cell(row, self.choices)) if self.choices else None
+        choices = _choices(cell(row, self.choices)) if self.choices else None
+        if isinstance(choices, list) and re.fullmatch(r"\d\d?", str(gold)) and gold not in [*map(str, choices)]:
+            gold = int(str(gold))  # a table's cells are all text
         if isinstance(choices, list) and type(gold) is int:  # a choice's number, where the model is shown letters
             fix = "Give the choices' letters instead"
             require(
@@ -147,30 +143,6 @@ class Columns:
             )
             gold = ascii_uppercase[gold]
         return content, gold_answer(gold)
-
-    def left_out(self, row: Row) -> str | None:
-        """A warning, if columns that the prompt leaves out look like a part of the question."""
-        if self.template or not isinstance(asked := self.read(row)[0], str):
-            return None
-
-        def is_part(name: str, value: Any) -> bool:
-            text, key = _laid_out(value).strip(), normal(name)
-            prose = isinstance(value, str) and len(text.split()) >= 8 and not _NOT_ASKED.search(key)
-            return (
-                (key in PASSAGES or _follows(key) or prose) and key != normal(self.answer or "") and text not in asked
-            )
-
-        unused = [name for name, value in row.items() if is_part(name, value)]
-        after = [name for name in unused if _follows(normal(name))]
-        names = [
-            *(name for name in unused if name not in after),
-            next(name for name in row if normal(name) == self.prompt),
-            *["input"] * self.alpaca * ("input" in row),
-            *after,
-        ]
-        template = "\\n\\n".join(f"{{{name}}}" for name in names)
-        fix = f"If the question needs it, pass --prompt $'{template}'"
-        return f"the prompt leaves out the column {', '.join(unused)}. {fix}" if unused else None
 
 
 def _image(value: Any, folder: Path) -> str | bytes:

@@ -13,7 +13,7 @@ from common.chat.messages import as_content, as_messages, text_of
 from common.chat.template import MARK
 from common.chat.tokenizer import Tokenizer
 from common.data.answers import boxed, gold_answer, tagged
-from common.data.columns import FIELD, PROMPT_COLUMNS, Columns, cell
+from common.data.columns import FIELD, PROMPT_COLUMNS, Columns, cell, first_present
 from common.data.prompts import Fingerprint, PromptFormat
 from common.data.readers import Row
 from common.data.scored import Content, Scored, cells, shared_text
@@ -51,6 +51,9 @@ class _Tokenizer(Tokenizer):
 
 
 class _Columns(Columns):
+    def _find_prompt(self, row: Row) -> str | None:
+        return first_present(row, PROMPT_COLUMNS)
+
     def read(self, row: Row) -> tuple[Content, str]:
         def shown(field: re.Match[str]) -> str:
             value = cell(row, field[1]) if field[1] else field[0][0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any, Self
 
 from common.chat.messages import as_messages, from_json
@@ -11,7 +12,7 @@ from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
 from common.data.held_out import split
-from common.data.prompts import DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint
+from common.data.prompts import CHECKED_ROWS, DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint
 from common.data.readers import Row, Rows
 from common.data.scored import score_of
 from common.episodes import Episode, Message, Prompt
@@ -107,13 +108,14 @@ def _detect(first: Row, form: PromptFormat) -> tuple[str, Columns | None]:
 
 
 def _collect(form: PromptFormat, rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
-    """One entry a row, except that flat rows with the same prompt and images share one."""
+    """One entry a row, except that flat rows with the same prompt, images and settings share one."""
     flat = shape == "completion"
     entries: dict[object, _Scored] = {}
     for number, (where, row) in enumerate(rows):
         with located(where):
             content, completions, scores = form.scored(row, shape, columns)
-        key = repr((content, cell(row, "image", None), cell(row, "images", None))) if flat else number
+            images = cell(row, "image", None), cell(row, "images", None)
+            key = repr((content, images, form.settings(row))) if flat else number
         if key not in entries:
             entries[key] = _Scored(where, Prompt((), content, row | {"finished": []} if flat else dict(row)))
         entry = entries[key]
@@ -133,8 +135,8 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
 
     model = form.tokenizer.source
     tally = Tally(source + " (held out)" * held_out)
-    if columns and (warning := columns.left_out(first)):
-        tally.warn(where, warning)
+    for entry in islice(entries.values(), 0 if form.prompt else CHECKED_ROWS):
+        tally.left_out(entry.where, entry.prompt, columns)
     groups = []
     left_out = 0
     for where, prompt in form.encode(source, prompts, tally, reply_tokens=1):

@@ -39,7 +39,7 @@ def split(
     eval_dataset: Sequence[str],
     eval_prompts: int | None,
     holdout: int,
-    trains: bool = True,
+    check_overlap: bool = True,
 ) -> tuple[list[Item], list[Item]]:
     """What is left to train on, and the held-out items, whose prompts are given their set's name."""
     sources = eval_dataset if holdout else held_out_sources(dataset, eval_dataset)
@@ -57,7 +57,7 @@ def split(
         for item in items[:eval_prompts]:
             prompt_of(item).held_out = name
             held_out.append(item)
-    if eval_dataset and trains:
+    if eval_dataset and check_overlap:
         seen = {_key(prompt_of(item)) for item in train}
         if leaked := sum(_key(prompt_of(item)) in seen for item in held_out):
             say(f"Warning: {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too.")

@@ -19,6 +19,7 @@ from common.console import code_block, say
 from common.data.answers import is_symbolic, matches_only_as_text
 from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
+from common.data.left_out import left_out
 from common.data.readers import Row, Rows, normal, read_rows
 from common.data.scored import Scored, parse
 from common.episodes import Message, Prompt
@@ -28,6 +29,7 @@ from common.flags import Fixed, NonNegative, Positive
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256
 CHUNK_ROWS = 512
+CHECKED_ROWS = 256  # for columns that the prompt leaves out, which may be empty in some
 
 
 @dataclass(kw_only=True)
@@ -53,9 +55,15 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
+        self._said_left_out = False
 
     def warn(self, where: str, warning: str) -> None:
         self.warnings.setdefault(warning, where)
+
+    def left_out(self, where: str, prompt: Prompt, columns: Columns | None) -> None:
+        if not self._said_left_out and (warning := left_out(prompt.columns, prompt.content, columns)):
+            self._said_left_out = True
+            self.warn(where, warning)
 
     def drop(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
@@ -91,6 +99,7 @@ class PromptFormat:
     options: dict[str, Any] = field(
         default_factory=dict, hash=False
     )  # --chat-template-kwargs, and the schemas of --tools
+    may_be_empty: bool = False  # since an environment's `reset` adds to the prompt
 
     @classmethod
     def from_flags(cls, args: DataFlags, tokenizer: Tokenizer, answer_column: str | None = None) -> Self:
@@ -117,7 +126,7 @@ class PromptFormat:
         return *first, chain([first], rows)
 
     def columns(self, first: Row) -> Columns:
-        return Columns(first, self.prompt, self.answer_column, transcripts=self.tokenizer.templated)
+        return Columns(first, self.prompt, self.answer_column, self.tokenizer.templated, optional=self.may_be_empty)
 
     def scored(self, row: Row, shape: str, columns: Columns | None) -> Scored:
         return parse(row, shape, columns, transcripts=self.tokenizer.templated)
@@ -143,7 +152,7 @@ class PromptFormat:
             prompt.system = "\n\n".join(dict.fromkeys([prompt.system, *own]))
         name = self.tokenizer.source.name
         require(self.tokenizer.reads_images or not images, f"the row has an image, but {name} reads only text")
-        if not images and not any(text_of(message).strip() for message in messages):
+        if not (images or self.may_be_empty) and not any(text_of(message).strip() for message in messages):
             return "", []
         text = self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)
         try:
@@ -234,18 +243,17 @@ def load_prompts(
         )
     tally = Tally(source + " (held out)" * held_out)
 
-    with located(where):
-        if warning := columns.left_out(first):
-            tally.warn(where, warning)
-
     def read() -> Iterator[tuple[str, Prompt]]:
-        for where, row in rows:
+        for number, (where, row) in enumerate(rows):
             with located(where):
                 content, gold = columns.read(row)
+            prompt = Prompt((), content, row, gold)
+            if number < CHECKED_ROWS and not (form.prompt or form.may_be_empty):
+                tally.left_out(where, prompt, columns)
             if needs_gold and not gold:
                 tally.drop(where, "empty gold answer or a mark such as NaN")
             else:
-                yield where, Prompt((), content, row, gold)
+                yield where, prompt
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     tally.report(len(prompts), "rows", columns)

@@ -83,8 +83,11 @@ def _with_history(prompt: Content, contents: list[Content], templated: bool) -> 
     rests = [x[len(shared) :] if x in talks else x for x in contents]
     replies = all(rest[0]["role"] == "assistant" for rest in rests if isinstance(rest, list) and rest)
     require(replies, "the completions begin with different questions, so they have no prompt in common")
-    if shared == asked or (templated and len(shared) == 1):  # --prompt rewords the question
+    if shared == asked:
         return prompt, rests
+    system = [message for message in shared if message["role"] == "system"]
+    if templated and len(shared) == len(system) + 1:  # --prompt rewords the question
+        return system + asked if system and asked[0]["role"] != "system" else prompt, rests
     said = {text_of(message).strip() for message in shared}
     missing = [message for message in asked if text_of(message).strip() not in said]
     return missing + shared if len(shared) > 1 or not missing else prompt, rests
@@ -94,7 +97,7 @@ def parse(row: Row, shape: str, columns: Columns | None, transcripts: bool) -> S
     """A completion that is null gets no score."""
     completions, scores = cells(row, shape)
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
-    contents = [from_transcript(x) if transcripts else x for x in map(as_content, completions)]
+    contents = [from_transcript(x, whole=True) if transcripts else x for x in map(as_content, completions)]
     if columns:
         return *_with_history(columns.read(row)[0], contents, bool(columns.template)), scores
     if None in completions:  # nothing tells where the other side's prompt ends

@@ -81,7 +81,9 @@ def test_runs_that_differ_only_in_their_seed_are_one_line_of_a_plot(small, tmp_p
     (folders[1] / "rloo.py").write_text("edited")
     assert len(plot.experiments([*folders, tmp_path])) == 3
     plot.main(plot.Args(folders, output=tmp_path / "new/runs.png"))
-    assert (tmp_path / "new/runs.png").stat().st_size > 5000 and "No run has eval/reward/mean" in capsys.readouterr().out
+    assert (
+        tmp_path / "new/runs.png"
+    ).stat().st_size > 5000 and "No run has eval/reward/mean" in capsys.readouterr().out
     with pytest.raises(UserError, match="not a run's folder"):
         plot.main(plot.Args((tmp_path,)))
 

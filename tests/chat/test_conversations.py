@@ -1,6 +1,7 @@
 """Rows with tools, reasoning and options, through whole runs on real templates."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from support import ROOT, assert_naive_gradient, function
 import grpo
 from benchmark.runs import metrics, rollouts, train, write_jsonl
 from common import OfflineTask, Tokenizer
+from common.chat import turns
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode
 from common.errors import UserError
@@ -73,6 +75,27 @@ def test_what_a_template_would_drop_is_refused(form, file, name, what):
         OfflineTask(form(name), dataset=[f"{INPUTS}/pair_{file}.jsonl"])
 
 
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+def test_no_text_of_a_stored_reply_with_several_thoughts_is_lost(form, tmp_path, name):
+    row = {"prompt": "q", "chosen": "<think>Aa</think>Bb<think>Cc</think>Dd", "rejected": "Aa Bb<think>Cc</think>Dd"}
+    task = OfflineTask(form(name), dataset=[write_jsonl(tmp_path / "rows.jsonl", [row])])
+    for episode in task.train[0]:
+        assert re.findall("[A-D][a-d]", task.tokenizer.decode(episode.ids)) == ["Aa", "Bb", "Cc", "Dd"]
+        assert episode.ids[-1] in task.tokenizer.stop_ids
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4"])
+def test_a_null_argument_is_read_back_and_an_endlessly_deep_one_is_text(form, name):
+    tokenizer, properties = form(name).tokenizer, {"a": {"type": "array", "description": "."}}
+    function = {"name": "f", "description": ".", "parameters": {"type": "object", "properties": properties}}
+    tools, calls = [{"type": "function", "function": function}], [{"function": {"name": "f", "arguments": {"a": None}}}]
+    turns.enable_calls(tokenizer, tools, {})
+    message = {"role": "assistant", "content": "", "tool_calls": calls}
+    text = tokenizer.template.reply([{"role": "user", "content": "?"}], message, {"tools": tools})
+    assert [call["function"] for call in tokenizer.calls(text, tools)[0]] == [calls[0]["function"]]
+    assert not tokenizer.calls(re.sub("None|null", "[" * 500 + "]" * 500, text), tools)[0]
+
+
 def test_columns_and_the_flag_reach_the_template(form, tmp_path, capsys):
     assert "Open a garden valve." in prompt_of(form("qwen2_5"), INPUTS / "prompt_tools.jsonl")
     thinking = form("qwen3", options={"enable_thinking": True})
@@ -122,6 +145,13 @@ def test_a_typed_image_token_is_no_place_for_an_image(model, data):
             0,
         ),
         ("gptoss", None, "<|channel|>analysis<|message|>\\boxed{7}", 0, 0),
+        (
+            "gptoss",
+            None,
+            "<|channel|>final<|message|>No.<|end|><|start|>assistant<|channel|>analysis<|message|>7",
+            0,
+            0,
+        ),
         ("gemma4", None, "<|channel>thought\n\\boxed{7}<channel|>No.", 0, 0),
     ],
 )
@@ -219,10 +249,9 @@ def test_a_whole_episode_of_call_result_and_answer(talking, monkeypatch, tmp_pat
 
     # Without the ids, gpo.py must make the prompt, the call and its result again.
     data = write_jsonl(tmp_path / "text.jsonl", [{key: x for key, x in group.items() if not key.endswith("_ids")}])
-    tokenizer.stop_ids = sorted({*tokenizer.stop_ids, tokenizer.encode(call)[-1]})
     stored = OfflineTask(PromptFormat(tokenizer, max_prompt_tokens=3000), dataset=[data]).train[0][0]
     assert list(stored.prompt.ids) == group["prompt_ids"] and "add" in tokenizer.decode(stored.chosen_ids)
-    assert result in tokenizer.decode(stored.ids, special=True)
+    assert tokenizer.decode(tokenizer.encode(call)[-1:], True) + result in tokenizer.decode(stored.ids, special=True)
 
 
 def test_failed_calls_go_back_to_the_model_and_results_stay_text(talking, monkeypatch):
@@ -245,6 +274,13 @@ def test_failed_calls_go_back_to_the_model_and_results_stay_text(talking, monkey
     assert broken == {"role": "assistant", "content": "<tool_call>{add(1, 2)}</tool_call>"}
     given = [i for i, own in zip(group["completion_ids"][0], group["completion_masks"][0], strict=True) if not own]
     assert [given.count(i) for i in Tokenizer(Source(flags["model"])).encode(forged)] == [4, 1]
+
+
+def test_an_environment_may_give_the_whole_prompt_and_have_properties_and_static_tools(talking, monkeypatch, tmp_path):
+    play(monkeypatch, [hermes("pi") + "<|im_end|>", "3<|im_end|>"], ["4<|im_end|>"])
+    data = write_jsonl(tmp_path / "bare.jsonl", [{"answer": "3"}])
+    (group,) = rollouts(train("grpo", **talking("qwen2_5", env=function("Quiz"), dataset=data, steps=1)))
+    assert (group["prompt"], group["completions"][0][1]["content"], group["rewards"]) == ("Pi?", "3.14", [1, 0])
 
 
 def test_an_environment_class(talking, monkeypatch):

@@ -307,3 +307,48 @@ def test_odd_tables(load, capsys):
     for file, message in {"thousands_point": "1.234 is ambiguous", "headerless": "header is missing"}.items():
         with pytest.raises(UserError, match=message):
             load(f"{INPUTS}/{file}.csv")
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "advice"),
+    [
+        ([{"prompt": "a", "context": ""}, {"prompt": "b", "context": "story"}], False, "{context}\\n\\n{prompt}"),
+        ([{"prompt": "a", "paragraphs": [{"text": "story"}]}], False, "{paragraphs}\\n\\n{prompt}"),
+        ([{"prompt": "a", "opa": "yes", "answerB": "no"}], False, "{prompt}\\n\\n{opa}\\n\\n{answerB}"),
+        ([{"prompt": ASK, "passage": "story"}], False, "add it to the messages"),
+        ([{"input": "2+2?", "chosen": "it is 4", "rejected": "it is 5"}], True, "--prompt $'{input}'"),
+    ],
+)
+def test_parts_of_the_question_are_noticed_in_any_shape(load, capsys, rows, groups, advice):
+    load(rows, groups=groups)
+    assert advice in capsys.readouterr().out
+
+
+def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):
+    row = {"instruction": "2+2?", "input": "", "output": "4", "text": "Below is a task for you. 2+2? ### Response: 4"}
+    assert load([row]) == [(OPENING, "4")] and "Warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("row", "text", "gold"),
+    [
+        ({"mc1_targets": {"choices": ["yes", "no"], "labels": [1, 0]}, "answer": 0}, "A. yes\nB. no", "A"),
+        ({"choices": '["E. coli", "S. aureus"]', "answer": "1"}, "A. E. coli\nB. S. aureus", "B"),
+        ({"choices": ["1", "0"], "answer": "1"}, "A. 1\nB. 0", "1"),
+    ],
+)
+def test_choices_and_their_gold_answer_agree(row, text, gold):
+    assert Columns(row, f"Pick:{{{next(iter(row))}}}", None).read(row) == (f"Pick:{text}", gold)
+
+
+def test_flat_rows_under_other_system_messages_are_other_groups(load):
+    rows = [{"prompt": "2+2?", "system": system, "completion": "4", "reward": 1} for system in ("a", "b", "a")]
+    assert [len(replies) for _, replies in load(rows, groups=True)] == [2, 1]
+
+
+def test_a_pair_keeps_its_last_question_once(load):
+    talk = [{"role": "system", "content": "hi"}, *ASK]
+    pair = {"prompt": "2+2?", "chosen": talk + reply("4"), "rejected": talk + reply("5")}
+    assert load([pair], groups=True, prompt="so {prompt}")[0][0] == "<s>system:hi<end>\nuser:so 2+2?<end>\nassistant:"
+    empty = {"chosen": "Human: 2+2?\n\nAssistant: 4", "rejected": "Human: 2+2?\n\nAssistant: "}
+    assert load([empty], groups=True) == [(OPENING, [("4<end>", 1), ("<end>", 0)])]
