@@ -159,6 +159,7 @@ def second_gradient(script: str, flags: Row) -> dict[str, Any]:
     """The second step's gradient, since in the first the KL is 0 and the value head is blank."""
     folder, trained = flags["output_dir"], weights(flags["output_dir"], 1)
     model, reference = load(flags["model"]).float(), load(flags.get("reference") or flags["model"]).float()
+    reference.requires_grad_(False)
     teacher = load(flags["teacher"]) if flags.get("teacher") else None
     if rank := flags.get("lora_rank"):
         import peft
@@ -184,12 +185,11 @@ def second_gradient(script: str, flags: Row) -> dict[str, Any]:
     for group in groups:
         group["samples"] = []
         for i in range(len(group["rewards"])):
-            sample = {
-                "logp": forward(model, group, i, flags)[0],
-                "ref": forward(reference, group, i, flags)[0].detach(),
-            }
+            logp, hidden = forward(model, group, i, flags)
+            sample = {"logp": logp, "ref": forward(reference, group, i, flags)[0]}
             if script == "ppo":
-                sample["value"] = everything["value_head"](forward(critic, group, i, flags)[1])[:, 0]
+                hidden = hidden if critic is model else forward(critic, group, i, flags)[1]
+                sample["value"] = everything["value_head"](hidden)[:, 0]
             if teacher:
                 sample["teacher"] = forward(teacher, group, i, flags)[0].detach()
             group["samples"].append(sample)
