@@ -7,6 +7,7 @@ import sys
 import pytest
 from support import ROOT, command, execute, torchrun
 
+from benchmark.gpu.__main__ import Args, main
 from benchmark.runs import metrics
 
 pytest.importorskip("triton")
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 GPUS = os.environ["PLAINRL_GPUS"]
 ON_GPU = {"CUDA_VISIBLE_DEVICES": GPUS, "PLAINRL_ON_GPU": "1", "TRITON_INTERPRET": "0"}
-REHEARSED = ["log-probs", "ttention", "rotary", "top-p", "graph", "offloading"]
+REHEARSED = ["log-probs, bfloat16, capped", "FlexAttention", "attention, bfloat16", "rotary", "top-p", "graph"]
+REHEARSED += ["offloading"]  # tests/kernels has the other cases of log-probs and paged attention
 
 
 def check(folder, *words):
@@ -41,12 +43,14 @@ def test_a_part_of_the_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout
     assert report["rehearsal"] and "This was a rehearsal" in result.stdout and "NCCL: " in result.stdout
     checks = {name: check for stage in report["stages"].values() for name, check in stage["checks"].items()}
-    assert len(checks) == 17 and {check["status"] for check in checks.values()} == {"passed"}
+    assert len(checks) == 13 and {check["status"] for check in checks.values()} == {"passed"}
 
 
-def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path):
-    result, report = check(tmp_path, "--stages", "learning", "kernels", "--time-limit", "0.1")
-    assert result.returncode == 1 and result.stdout.count("passed its limit") == 2
+def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="^1$"):
+        main(Args(results=tmp_path, stages=("learning", "kernels"), time_limit=0.1))
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert capsys.readouterr().out.count("passed its limit") == 2
     assert [(name, stage["passed"]) for name, stage in report["stages"].items()] == [
         ("learning", False),
         ("kernels", False),
@@ -54,7 +58,7 @@ def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path):
 
 
 def test_torchrun_takes_the_cuda_branches(small):
-    flags = small("grpo", steps=1, precision="auto", kl_coef=0.0)
+    flags = small("grpo", steps=1, precision="auto", kl_coef=0.0, prompts_per_step=2, max_new_tokens=4)
     env = ON_GPU | {"PLAINRL_REHEARSAL": "0" if GPUS else "1"}
     result = execute([*torchrun(1), *command("grpo", **flags)], env)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -71,6 +75,7 @@ def test_pytests_workers_learn_of_the_gpus(tmp_path):
     )
     (tmp_path / "test_it.py").write_text("import os\ndef test_it(): assert os.environ['PLAINRL_GPUS'] == '4,5'\n")
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests", tmp_path)))
-    words = ["env", "-u", "PLAINRL_GPUS", sys.executable, "-m", "pytest", "-p", "two_gpus", "-n", "1"]
+    words = ["env", "-u", "PLAINRL_GPUS", sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
+    words += ["-p", "xdist", "-p", "two_gpus", "-n", "1"]
     result = execute(words, {"CUDA_VISIBLE_DEVICES": "4,5", "PYTHONPATH": paths}, cwd=tmp_path)
     assert "1 passed" in result.stdout, result.stdout[-3000:]

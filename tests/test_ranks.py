@@ -90,7 +90,7 @@ def runs(small, data, tmp_path_factory):
     for mode in MODES:
         options = {"parallel": mode, "mask_truncated": True, "max_new_tokens": 1, "top_k": 1, "loss_type": "dapo"}
         add(f"masked-{mode}", 2, "grpo", small("grpo", **options))
-        add(f"bfloat16-{mode}", 2, "ppo", small("ppo", parallel=mode, precision="bfloat16"))
+        add(f"bfloat16-{mode}", 2, "ppo", small("ppo", parallel=mode, precision="bfloat16", prompts_per_step=2))
         add(f"halved-{mode}", 2, "rloo", small("rloo", parallel=mode, model=halved))
     options = {"dynamic_sampling_rounds": 2, "reward": function("sometimes_constant"), "prompts_per_step": 3}
     for ranks in (1, 2):

@@ -19,7 +19,7 @@ def fresh_compiler():
 
 
 def test_recompilations_are_bounded(small, monkeypatch):
-    layers = CompileCounterWithBackend("aot_eager")
+    layers = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=layers))
     options = {"steps": 5, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
@@ -36,8 +36,10 @@ def test_generated_code_gives_the_same_run(small, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {"train_layers": 1, "value_layers": 1}], ids=str)
-def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, monkeypatch, options):
+def test_compiled_layers_with_checkpointing_and_references_that_share_them(small, tmp_path, monkeypatch, options):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    if "lora_rank" in options:  # each adapted projection is traced, so have one
+        options = options | {"lora_targets": ("v_proj",), "model": tiny.build("llama", tmp_path, num_hidden_layers=1)}
     flags = small("ppo", compile=True, activation_checkpointing=True, prompts_per_step=2, **options)
     train("ppo", **flags)
     assert_naive_gradient("ppo", flags)

@@ -45,7 +45,8 @@ def test_all_weights_train_on_the_listed_path_and_are_exported_whole(sharded, na
     assert works == "yes" and f"{flags['model']} takes the {path} path" in sharded[1]
     assert "without a cache" not in sharded[1] and "holds all its logits" not in sharded[1]
     assert_naive_gradient("grpo", flags)
-    assert max(row["sampler_gap"] for row in metrics(flags["output_dir"])) < 1e-4
+    first, second = metrics(flags["output_dir"])
+    assert max(first["sampler_gap"], second["sampler_gap"]) < 1e-4 and abs(first["kl"]) < 1e-6
 
     source, export = Path(flags["model"]), Path(flags["output_dir"], "model")
     trained = {key.removeprefix("model."): x for key, x in weights(flags["output_dir"], 2).items()}

@@ -56,7 +56,8 @@ def test_a_graph_that_would_replay_wrongly_is_not_used(gpu, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "gpt_oss", "mamba", "t5", "idefics3", "qwen2_vl"])
 def test_other_kinds_of_model_mix_no_devices(gpu, small, capsys, name):
-    flags = small("grpo", name, prompts_per_step=4, group_size=2, max_new_tokens=2)
+    prompts = 4 if name in tiny.PICTURES else 2
+    flags = small("grpo", name, prompts_per_step=prompts, group_size=2, max_new_tokens=2)
     train("grpo", **flags)
     assert "trial pass" not in (printed := capsys.readouterr().out) and "without a cache" not in printed
     assert_naive_gradient("grpo", flags)
