@@ -95,14 +95,12 @@ def _only_number(answer: str) -> Fraction | None:
 
 
 def _last_number(reply: str) -> Fraction | None:
-    """The last number, unless it is part of a formula or a tuple, or closes a list of guesses such as `71 or 72`."""
+    """The last number, unless it is part of a formula or closes a list of guesses such as `71 or 72`."""
     reply = plain(reply, units=False)
     numbers = list(NUMBER.finditer(reply))[-3:]
     if not numbers or not stands_alone(numbers[-1]):
         return None
     gaps = [reply[a.end() : b.start()] for a, b in zip(numbers, numbers[1:], strict=False)]
-    if gaps and gaps[-1].strip() == "," and re.match(r" ?\\?[)\]}]", reply[numbers[-1].end() :]):
-        return None
     listed = [len(gap) < 20 and _LIST_GAP.fullmatch(gap) is not None for gap in gaps]
     hedged = any(listed[-1:]) and ("or" in gaps[-1] or listed == [True, True])
     if hedged and value(numbers[-2][0]) != value(numbers[-1][0]):

@@ -27,6 +27,9 @@ _AFTER = re.compile(
     rf"(?!{_GLUED_UNITS})[A-Za-z]|[\^²³⁰-₎]|\s?(?:[α-ω√]|{_FACTORS}|[+*<>≤≥-] ?(?:[b-z]\b|{_FACTORS}))"
     rf"|/[a-z]\b(?<!/[hsmgl])|\s{{1,3}}{_SCALES}\b|!(?:\s?(?:\$|\\[)\]])|[.,]| [a-z])"
 )
+# A point, an interval or a set, with the number written as #.
+_TERM = r"[-+]?(?:[\d./]+|[a-z∞π]|\\[a-z]+)"
+_TUPLE = re.compile(rf"[(\[{{] ?(?=#,|{_TERM},)(?:{_TERM}, ?)*#(?:, ?{_TERM})* ?\\?[)\]}}]")
 # The ways to write a minus that is apart from its number. At the start of a line, `- 5` is an item of a list.
 _SIGN = re.compile(r"(?:(?:(?<=[=$({])|(?<=\bis)) ?(?:- +|minus )|-(?:\*\*?|\(|\$ )|\b[Nn]egative )(?=\$?\d)")
 
@@ -64,6 +67,8 @@ def value(number: str) -> Fraction | None:
 
 
 def stands_alone(number: re.Match[str]) -> bool:
-    """Unlike the 2 in `2n`, `x^2` or `x > 2`."""
+    """Unlike the 2 in `2n`, `x^2`, `x > 2` or `(1, 2)`."""
     text, (start, end) = number.string, number.span()
+    if _TUPLE.search(f"{text[max(start - 40, 0) : start]}#{text[end : end + 40]}"):
+        return False
     return not (_BEFORE.search(text[max(start - 12, 0) : start]) or _AFTER.match(text, end))
