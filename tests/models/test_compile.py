@@ -19,7 +19,7 @@ def fresh_compiler():
 
 
 def test_recompilations_are_bounded(small, monkeypatch):
-    layers = CompileCounterWithBackend("eager")
+    layers = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=layers))
     options = {"steps": 5, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))

@@ -13,7 +13,6 @@ from common.episodes import Episode
 from common.models import loader
 
 PADDED = ["bloom", "mamba", "t5", "idefics3", "qwen2_vl"]
-IN_TEST_FAMILIES = ["qwen2", "qwen3", "window", "mamba", "t5"]
 
 
 def check(script, flags):
@@ -23,7 +22,7 @@ def check(script, flags):
 
 
 # RLOO asks the same of a model as GRPO. PPO also asks for hidden states, and GPO has stored tokens in place of samples.
-ARCHITECTURES = [("grpo", name) for name in FAST + PADDED if name not in IN_TEST_FAMILIES]
+ARCHITECTURES = [("grpo", name) for name in FAST + PADDED]
 ARCHITECTURES += [("ppo", name) for name in ("llama", "gpt2", *PADDED)]  # the fast path has the hidden states anyway
 ARCHITECTURES += [("rloo", "llama"), ("rloo", "bloom"), *(("gpo", name) for name in ("llama", *PADDED[-4:]))]
 
