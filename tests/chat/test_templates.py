@@ -160,6 +160,7 @@ def counted(name, label):
 
 
 @pytest.mark.parametrize("name", templates.NAMES)
+@pytest.mark.slow
 def test_a_template_is_followed_or_refuses(name, tmp_path):
     source = Source(templates.build(name, tmp_path))
     tokenizer = Tokenizer(source, now=datetime.now())

@@ -87,6 +87,7 @@ for kernel, arch, dtype, capped in itertools.product(
 """
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_ampere_and_hopper(tmp_path):
     pytest.importorskip("triton")
     result = execute([sys.executable, "-c", COMPILE], {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)})

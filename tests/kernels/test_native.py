@@ -54,6 +54,7 @@ def assert_product(result, x, weight, bias):
 
 
 @pytest.mark.parametrize(("lanes", "flag"), [(8, "-U__AVX512F__"), (16, "-D__AVX512F__")])
+@pytest.mark.slow
 def test_products_at_every_edge_of_a_tile_and_a_block(compiler, lanes, flag):
     compiler([*native.COMPILER, flag])
     torch.manual_seed(0)
@@ -201,6 +202,7 @@ def test_a_failed_build_is_reported_in_the_compilers_words(compiler, capsys):
 
 
 @pytest.mark.parametrize("name", FAST)
+@pytest.mark.slow
 def test_without_a_compiler_a_run_says_so_once_and_does_the_same(small, compiler, capsys, name):
     built = train("grpo", **small("grpo", name, steps=1))
     assert "gcc" not in capsys.readouterr().out

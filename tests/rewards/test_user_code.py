@@ -133,6 +133,7 @@ def test_a_module_that_exits_as_it_is_imported(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["hangs", "hangs_in_a_pool", "hangs_and_swallows"])
+@pytest.mark.slow
 def test_a_function_that_hangs_is_named_and_a_signal_ends_the_run(small, own, name):
     flags = small("grpo", reward=own(name), save_every=0)
     result = fork(

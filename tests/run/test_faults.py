@@ -39,6 +39,7 @@ def saved(folder):
 
 
 @pytest.mark.parametrize(("name", "code", "last"), [("SIGKILL", -9, 2), ("SIGTERM", 143, 3), ("SIGINT", 130, 3)])
+@pytest.mark.slow
 def test_a_signal_in_a_step(flags, unbroken, tmp_path, name, code, last):
     first = flags | {"save_every": 2 if name == "SIGKILL" else 0}
     result = fork(partial(as_main, command("ppo", **first)), env={"FAULT": f"{name} {tmp_path}/sent"})

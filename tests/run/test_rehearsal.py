@@ -128,11 +128,13 @@ def test_the_gpu_check_fails_on_a_graph_that_is_refused(gpu, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["reward model", "experts"])
+@pytest.mark.slow
 def test_the_checks_of_precision_pass(gpu, tmp_path, name):
     """They raise if a weight is multiplied in float32. The rest of the rehearsal's part is in test_gpu.py."""
     scripts.CHECKS[name](tmp_path, {})
 
 
+@pytest.mark.slow
 def test_the_launches_and_host_reads_of_a_token_under_lora(gpu, monkeypatch, tmp_path):
     monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen2", 0, 0, 0, 3, 4, 2))
     monkeypatch.setattr(speed, "PROMPT_TOKENS", 8)

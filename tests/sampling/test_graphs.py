@@ -44,6 +44,7 @@ def trace(step):
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if name != "mixtral"])  # its experts need bfloat16 and Hopper
+@pytest.mark.slow
 def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_reads_nothing(gpu, model, name):
     policy = Policy(Tokenizer(Source(model(name))), Settings(longest=9, precision="bfloat16")).to(DEVICE)
     batches = [paged.Token(9, 0, 3, array("q", [1]))], [paged.Token(12, 30, 5, array("q", [3, 1, 2]))]
@@ -60,6 +61,7 @@ def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_re
     assert traces[0] == traces[1] and sum("launch" in str(line[0]) for line in traces[0]) >= 6
 
 
+@pytest.mark.slow
 def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, small, monkeypatch):
     options = {"steps": 1, "group_size": 3, "max_new_tokens": 19, "temperature": 3.0, "sample_rows": 9, "kl_coef": 0.0}
     options |= {"turns": True, "max_turns": 2, "reward": function("constant")}
@@ -82,6 +84,7 @@ def test_a_wrong_kernel_is_found_at_start_up_and_costs_one_line(gpu, small, monk
 
 
 @pytest.mark.parametrize("room", [True, False])
+@pytest.mark.slow
 def test_an_adapter_is_merged_for_sampling_alone_if_there_is_room(gpu, small, monkeypatch, capsys, room):
     monkeypatch.setattr("common.models.lora.mergeable_bytes", lambda model: 1 if room else 2**60)
     flags = small("grpo", lora_rank=2, learning_rate=0.05, **SHORT | {"steps": 2, "kl_coef": 0.3})

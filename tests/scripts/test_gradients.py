@@ -28,6 +28,7 @@ ARCHITECTURES += [("rloo", "llama"), ("rloo", "bloom"), *(("gpo", name) for name
 
 
 @pytest.mark.parametrize(("script", "name"), ARCHITECTURES)
+@pytest.mark.slow
 def test_architectures(small, capsys, script, name):
     first, second = check(script, small(script, name, micro_batch_tokens=150))
     printed = capsys.readouterr().out
@@ -50,6 +51,7 @@ def test_options(small, script, options):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bloom", "t5", "idefics3"])
+@pytest.mark.slow
 def test_lora_on_other_kinds_of_model(small, name):
     flags = small("grpo", name, lora_rank=2, activation_checkpointing=True)
     check("grpo", flags)
@@ -121,6 +123,7 @@ def test_sampling_without_a_cache(small, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["window", "lfm2", "qwen2_vl"])
+@pytest.mark.slow
 def test_an_environment_with_other_kinds_of_model(small, name):
     check("grpo", small("grpo", name, turns=True))
 
@@ -135,6 +138,7 @@ def test_ppo_top_layers_of_a_decoder(small):
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom", "t5", "idefics3"])
+@pytest.mark.slow
 def test_qlora_equals_lora_over_the_rounded_weights(small, monkeypatch, name):
     flags = small("grpo", name, lora_rank=2, load_in_4bit=True)
     train("grpo", **flags)
