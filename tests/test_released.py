@@ -1,4 +1,8 @@
-"""Programs written against a release keep working. tests/released has its names, and copies of its scripts."""
+"""Programs written against a release keep working.
+
+tests/released has the first release's names and scripts (commit 4367323). tests/released/second has the second
+release's flags, documented interface and grpo.py (commit 1e082d9).
+"""
 
 import importlib
 import inspect
@@ -26,12 +30,11 @@ from common.policy import Policy, Settings
 from common.run import Run
 from common.tokenizer import Tokenizer
 
-NAMES = json.loads(Path(api.__file__).with_suffix(".json").read_text())
 
-
-def test_every_name_and_argument_is_where_it_was():
+@pytest.mark.parametrize("pinned", ["api.json", "second/api.json"])
+def test_every_name_and_argument_is_where_it_was(pinned):
     pytest.importorskip("triton")
-    for name, released in NAMES.items():
+    for name, released in json.loads((Path(api.__file__).parent / pinned).read_text()).items():
         module, path = name.split(":")
         value = reduce(getattr, path.split("."), importlib.import_module(module))
         if released is None:
@@ -156,3 +159,10 @@ def test_a_released_script_reports_the_same_when_it_trains_on_nothing(small, cap
     fork = train("released.grpo", **small("grpo", **options))
     assert "no learning signal" in capsys.readouterr().out
     assert_same_run(fork, train("grpo", **small("grpo", **options)), 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"fast_path": False, "turns": True, "lora_rank": 2}], ids=["fast", "plain"])
+def test_a_fork_of_the_second_release_makes_the_same_run_as_today(small, data, model, options):
+    options = options | OPTIONS["grpo"] | {"eval_dataset": data["text"], "teacher": model("qwen3"), "tis_cap": 2.0}
+    fork, todays = (train(script, **small("grpo", **options)) for script in ("released.second.grpo", "grpo"))
+    assert_same_run(fork, todays, 2)

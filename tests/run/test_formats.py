@@ -19,7 +19,6 @@ FLAGS |= {"train_layers": 1, "kl_target": 0.1, "scale_rewards": "running"}
 
 
 def test_every_format_version_is_stored():
-    """Version 2 only adds a file to a checkpoint, and test_checkpoints.py opens that."""
     assert sorted(int(path.name) for path in ROOT.glob("tests/formats/*")) == list(range(1, FORMAT_VERSION + 1))
 
 
@@ -58,3 +57,20 @@ def test_a_stored_run_whose_rows_are_now_read_otherwise_resumes_if_they_are_unch
     for steps in (2, 3):
         assert len(metrics(train(script, **flags, steps=steps))) == steps
     assert capsys.readouterr().out.count("The data is unchanged") == 1
+
+
+def test_a_stored_run_of_version_2_resumes_with_the_episodes_that_it_carries(tmp_path, monkeypatch):
+    """Its script, which the run kept, is the second release's grpo.py with the replay diff of docs/forking.md."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats", tmp_path / "stored") / "2")
+    monkeypatch.syspath_prepend("run")
+    flags = {"model": "../1/start", "dataset": "../1/rows.jsonl", "reward": "overlong", "save_rollouts": True}
+    flags |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
+    flags |= {"holdout": 1, "kl_coef": 0.1, "steps": 3}
+    before, stored = metrics("run"), weights("run", 2)
+    for name, weight in naive.load("run/model").named_parameters(prefix="model"):
+        assert torch.equal(weight, stored[name])
+    train("replay", **flags, output_dir="run", resume=True)
+    train("replay", **flags, output_dir="unbroken")
+    assert metrics("run")[:3] == before
+    resumed, unbroken = ({k: x for k, x in metrics(run)[3].items() if x is not None} for run in ("run", "unbroken"))
+    assert resumed == pytest.approx(unbroken, rel=1e-2, abs=1e-4)
