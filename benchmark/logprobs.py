@@ -14,8 +14,8 @@ import tyro
 
 from benchmark.measure import RESULTS, ROOT, Results, flags, publish
 from common import ranks
+from common.fast.cpu import linear
 from common.kernels import logprobs
-from common.kernels.cpu import linear
 
 
 @dataclass

@@ -19,7 +19,7 @@ from benchmark.measure import RESULTS, Results, flags, publish, speed
 from benchmark.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k, write_prompts
 from common import ranks
 from common.chat.tokenizer import Tokenizer
-from common.kernels.cpu import linear
+from common.fast.cpu import linear
 from common.models.loader import Source, decoder_layers
 
 

@@ -8,8 +8,9 @@ from unittest.mock import patch
 
 import torch
 
-from common.kernels import logprobs, paged
-from common.kernels.cpu import linear
+from common.fast import paged
+from common.fast.cpu import linear
+from common.kernels import logprobs
 from common.policy import Policy
 
 _micro_batches, _AdamW = Policy.micro_batches, torch.optim.AdamW
@@ -21,10 +22,10 @@ def _whole_logits(hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets
 
 SWITCHES: dict[str, dict[str, Any]] = {
     "nothing": {},
-    "products": {"common.kernels.cpu.linear.ENABLED": False},
-    "packed-weights": {"common.kernels.cpu.linear.packed_weights": lambda model: nullcontext()},
-    "attention-kernel": {"common.kernels.paged.attend": paged.reference},
-    "packed-attention-kernel": {"common.kernels.attention._Native.serves": lambda k, v, cap: False},
+    "products": {"common.fast.cpu.linear.ENABLED": False},
+    "packed-weights": {"common.fast.cpu.linear.packed_weights": lambda model: nullcontext()},
+    "attention-kernel": {"common.fast.paged.attend": paged.reference},
+    "packed-attention-kernel": {"common.fast.attention._Native.serves": lambda k, v, cap: False},
     "pointwise-kernels": {"common.models.patches.fuse": lambda model: None},
     "reading-room": {"common.sampling.paths.READING_ROOM": 0},
     "shared-prefixes": {
@@ -35,7 +36,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
         "common.policy.Policy.micro_batches": lambda self, episodes, which=None: _micro_batches(self, episodes)
     },
     "halved-weights": {"common.models.patches.halve_weights": lambda frozen: None},
-    "kept-memory": {"common.kernels.cpu.heap.retain": lambda: None},
+    "kept-memory": {"common.fast.cpu.heap.retain": lambda: None},
     "fused-adamw": {"torch.optim.AdamW": lambda weights, fused, **options: _AdamW(weights, **options)},
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.data.answers import gold_answer, is_correct
+from common.rewards.answers import gold_answer, is_correct
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

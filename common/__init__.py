@@ -22,7 +22,7 @@ Scripts and forks may use the files of this folder, and the names below. Whateve
 from common import ranks  # first, since it may have to set Triton's switch
 
 # isort: split
-from common import _released
+from common import _old_paths
 from common.chat.tokenizer import Tokenizer
 from common.data.groups import Group, OfflineTask
 from common.models.packing import Batch
@@ -34,4 +34,4 @@ from common.run.memory import show_memory
 from common.run.metrics import Meter, timed
 from common.sampling.draws import draw, random_numbers
 
-_released.install()
+_old_paths.watch()

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from common.data.arithmetic import arithmetic
+from common.rewards.arithmetic import arithmetic
 
 
 def calculator(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[dict[str, str]] | None:

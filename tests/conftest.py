@@ -20,8 +20,8 @@ from support import function  # noqa: E402
 from benchmark import tiny  # noqa: E402
 from benchmark.runs import write_jsonl  # noqa: E402
 from common import ranks  # noqa: E402
-from common.kernels.cpu import linear, native  # noqa: E402
-from common.run import rehearsal  # noqa: E402
+from common.fast import rehearsal  # noqa: E402
+from common.fast.cpu import linear, native  # noqa: E402
 
 torch.set_num_threads(1)  # tiny models gain nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # and the processes that tests start must round the same

@@ -5,7 +5,7 @@ import gc
 import peft  # noqa: F401
 import processes  # noqa: F401
 
-from common.kernels.cpu import native
+from common.fast.cpu import native
 
 native.library()
 gc.freeze()

@@ -15,7 +15,7 @@ import ppo
 import rloo
 
 # Each may import those after it.
-ORDER = ["run", "task", "policy", "rewards", "data", "sampling", "chat", "models", "kernels"]
+ORDER = ["run", "task", "policy", "data", "rewards", "sampling", "chat", "models", "kernels"]
 ORDER += ["console", "flags", "episodes", "lazy", "ranks", "interrupts", "errors"]
 PUBLIC = {"task", "policy", "console", "flags", "episodes", "ranks", "errors"}
 SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - {ROOT / "common/__init__.py", *ROOT.glob("common/_released/*")})

@@ -52,7 +52,7 @@ def test_every_name_and_argument_is_where_it_was(pinned):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("common.linear.ENABLED", "common.kernels.cpu.linear.ENABLED"),
+        ("common.linear.ENABLED", "common.fast.cpu.linear.ENABLED"),
         ("common.linear.reroute", "common.models.patches.reroute"),
         ("common.models.load", "common.models.loader.load"),
     ],

@@ -16,10 +16,10 @@ from benchmark.gpu.stage import EXPECT_TRITON
 from benchmark.gpu.watch import relative_error
 from common import ranks
 from common.errors import require
+from common.fast import graphs
+from common.fast.attention import PackedLayout
 from common.kernels import logprobs
-from common.kernels.attention import PackedLayout
 from common.models.packing import merge
-from common.sampling import graphs
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 
@@ -27,7 +27,7 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 def _triton(name: str) -> Any:
     if not EXPECT_TRITON:
         raise SkipTest("Triton is not installed")
-    return import_module(f"common.kernels.triton.{name}")
+    return import_module(f"common.{name}")
 
 
 def _judge(precision: str, figures: dict[str, Any], **errors: float) -> None:
@@ -52,7 +52,7 @@ def _compare(
 
 
 def log_probs(precision: str, cap: float | None, _: Path, figures: dict[str, Any]) -> None:
-    kernels = _triton("logprobs")
+    kernels = _triton("kernels.triton_logprobs")
     torch.manual_seed(0)
     tokens, vocabulary = (5, 5003) if ranks.REHEARSAL else (1500, 50_257)  # on a GPU, two tiles
     targets = torch.randint(vocabulary, (tokens,))
@@ -98,7 +98,7 @@ def attention(
 
 
 def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
-    attend, dtype = _triton("paged").attend, getattr(torch, precision)
+    attend, dtype = _triton("fast.triton.paged").attend, getattr(torch, precision)
     # Few sequences are split among programs, and many are not.
     batches = [[70, 1], [33, 16, 2, 5]] if ranks.REHEARSAL else [[3000, 1], list(range(1, 600))]
     cases: dict[str, dict[str, Any]] = {"plain": {}, "capped": {"cap": 2.0}, "window": {"window": 20, "sinks": True}}
@@ -110,7 +110,7 @@ def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
 
 
 def pointwise(precision: str, _: Path, figures: dict[str, Any]) -> None:
-    kernels = _triton("pointwise")
+    kernels = _triton("fast.triton.pointwise")
     torch.manual_seed(0)
 
     def error(ours: Callable[..., Any], exact: Callable[..., Any], *shapes: tuple[int, ...]) -> float:
@@ -138,7 +138,7 @@ def nucleus(_: Path, figures: dict[str, Any]) -> None:
     probs = (torch.randn(3, 2500 if ranks.REHEARSAL else 151_936) * torch.tensor([[0.1], [3], [30]])).softmax(1)
     misses = []
     for top_p in (0.3, 0.95):
-        edges = _triton("nucleus").edge(probs.to(ranks.device()), top_p).cpu()
+        edges = _triton("fast.triton.nucleus").edge(probs.to(ranks.device()), top_p).cpu()
         shares = probs.double() / probs.double().sum(1, keepdim=True)
         misses += [top_p - (shares * (probs >= edges)).sum(1), (shares * (probs > edges)).sum(1) - top_p]
     _judge("float32", figures, mass_error=float(torch.cat(misses).clamp(min=0).max()))

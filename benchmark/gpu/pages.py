@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmark.gpu.watch import relative_error
 from common import ranks
-from common.kernels.paged import PAGE, Token, page_table, pages_for
+from common.fast.paged import PAGE, Token, page_table, pages_for
 
 
 class Pages:
@@ -40,7 +40,7 @@ class Pages:
         window: int | None = None,
         sinks: bool = False,
     ) -> float:
-        """Of a function like `common.kernels.paged.attend`."""
+        """Of a function like `common.fast.paged.attend`."""
         heads, scale = self.q.shape[1], self.q.shape[2] ** -0.5
         sink_scores = torch.linspace(-2, 6, heads).to(dtype)
         expected = []

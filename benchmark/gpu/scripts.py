@@ -24,13 +24,13 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
+from common.fast import graphs
+from common.fast.attention import PackedLayout
 from common.kernels import logprobs
-from common.kernels.attention import PackedLayout
 from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.rewards.reward_model import RewardModel
 from common.run.lifecycle import Run
-from common.sampling import graphs
 
 # Heads that FlexAttention takes, and weights of a size at which bfloat16 rounds as it does in real models.
 SHAPE: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.05}
@@ -67,7 +67,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
     fast = flags.get("fast_path", True)
     promised: list[tuple[Any, str]] = [(PackedLayout, "_sparse")] if fast else []
     if fast and EXPECT_TRITON:
-        from common.kernels.triton import logprobs as kernels
+        from common.kernels import triton_logprobs as kernels
 
         promised += [(kernels, "tile_stats"), (kernels, "tile_gradient")]
     if graphed := fast and EXPECT_TRITON and "max_new_tokens" in flags:

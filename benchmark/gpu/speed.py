@@ -23,10 +23,9 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
+from common.fast import graphs, rehearsal
 from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.run import rehearsal
-from common.sampling import graphs
 
 SHAPES = ("qwen2.5-0.5b", "qwen3-1.7b")
 TIMED = not ranks.REHEARSAL

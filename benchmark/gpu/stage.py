@@ -22,7 +22,8 @@ import transformers
 
 from common import ranks
 from common.errors import brief
-from common.run import files, rehearsal
+from common.fast import rehearsal
+from common.run import files
 
 # On a GPU its absence is a failure, but a CPU build of torch comes without it.
 EXPECT_TRITON = not ranks.REHEARSAL or find_spec("triton") is not None

@@ -1,4 +1,4 @@
-"""The import paths and helpers of release 0.1.0, which keep working. Nothing else in the project uses them."""
+"""The import paths and helpers of release 0.1.0, which keep working. This package loads when one is first used."""
 
 import inspect
 import json
@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import asdict, fields, make_dataclass
 from functools import cache
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from common.console import say
-from common.data.answers import matches_only_as_text
 from common.episodes import Episode
 from common.errors import require
 from common.flags import AtMostOne, GroupSize, NonNegative, Positive, Probability, Seed, check_ranges
-from common.run import cli, values
+from common.run import values
 from common.run.flags import OnlineFlags, check_sharding
 from common.run.lifecycle import Origin, Run
 from common.run.metrics import Meter
@@ -28,41 +28,42 @@ T = TypeVar("T")
 # `common.NAME` is the very same module as `common.PACKAGE.NAME`.
 MOVED_MODULES = {
     "chat": "environment tokenizer user_code",
-    "data": "answers builtin_tasks columns groups readers",
-    "kernels": "attention logprobs",
-    "kernels.cpu": "heap linear native panels pointwise",
-    "models": "lora packing padded planning",
-    "rewards": "builtin_rewards reward_model",
+    "data": "builtin_tasks columns groups readers",
+    "rewards": "answers builtin_rewards reward_model",
     "run": "checkpoints cli export files logs metrics",
+    "kernels": "logprobs",
+    "fast": "attention",
+    "fast.cpu": "heap linear native panels pointwise",
+    "models": "lora packing padded planning",
     "sampling": "probe sampler",
     "_released": "decoding",
 }
-# (where the names were, where they are): the names.
+# (the module that had the names, the one that has them now): the names. `OLD=NEW` is a name that changed.
 MOVED_NAMES = {
+    ("answers", "rewards.answers"): "is_doubtful=matches_only_as_text",
+    ("answers", "rewards.arithmetic"): "MAX_EXPRESSION_CHARS arithmetic",
+    ("rewards", "rewards.scoring"): "EXTRA_INPUTS Reward Rewards STANDARD_INPUTS",
+    ("columns", "chat.messages"): "as_content as_messages from_json",
+    ("data", "errors"): "located",
     ("data", "data.prompts"): (
         "CHUNK_ROWS MAX_CHARS_PER_TOKEN Order PromptFormat Tally fingerprint held_out_sources load_prompts"
     ),
-    ("data", "errors"): "located",
-    ("data.answers", "_released"): "is_doubtful",
-    ("data.answers", "data.arithmetic"): "MAX_EXPRESSION_CHARS arithmetic",
-    ("data.columns", "chat.messages"): "as_content as_messages from_json",
-    ("kernels.attention", "models.patches"): "install",
-    ("kernels.cpu.linear", "models.patches"): "halve_weights reroute",
-    ("kernels.cpu.pointwise", "models.patches"): "fuse",
-    ("models.padded", "sampling.padded_decoding"): "CACHE_NAMES PaddedDecoder",
-    ("models.planning", "_released"): "Growth",
-    ("policy", "sampling.paths"): "DEFAULT_ROOM READING_ROOM",
+    ("cli", "_released"): "AT_MOST_ONE POSITIVE check_flags with_flags",
     ("run", "_released"): "FIXED_FLAGS",
-    ("run.cli", "_released"): "AT_MOST_ONE POSITIVE check_flags with_flags",
-    ("kernels", "kernels.triton.logprobs"): "BLOCK gradient_kernel stats_kernel tile_gradient tile_stats",
-    ("models", "models.loader"): "Kind LOADERS LogitTransform Source decoder_layers fingerprint load loading",
-    ("rewards", "rewards.scoring"): "EXTRA_INPUTS Reward Rewards STANDARD_INPUTS",
     ("run", "run.lifecycle"): "OWN_FILES Run",
-    ("sampling.probe", "sampling.sparse_probe"): "block_sparse_problem",
+    ("kernels", "kernels.triton_logprobs"): "BLOCK gradient_kernel stats_kernel tile_gradient tile_stats",
+    ("attention", "models.patches"): "install",
+    ("linear", "models.patches"): "halve_weights reroute",
+    ("pointwise", "models.patches"): "fuse",
+    ("padded", "sampling.padded_decoding"): "CACHE_NAMES PaddedDecoder",
+    ("planning", "_released"): "Growth",
+    ("policy", "sampling.paths"): "DEFAULT_ROOM READING_ROOM",
+    ("models", "models.loader"): "Kind LOADERS LogitTransform Source decoder_layers fingerprint load loading",
+    ("probe", "fast.sparse_probe"): "block_sparse_problem",
     ("sampling", "sampling.draws"): "draw random_numbers",
 }
+HOMES = {f"common.{name}": f"common.{home}.{name}" for home, names in MOVED_MODULES.items() for name in names.split()}
 
-is_doubtful = matches_only_as_text
 Growth = Callable[[int, int], int]
 
 # A released script's flags carry no ranges, so those of its loop are checked by name.
@@ -115,12 +116,15 @@ def _fields_or_json(name: str, value: Any) -> dict[str, Any]:
     return exact
 
 
-def _lend_later_flags(flags: type) -> None:
+def lend_later_flags(flags: type) -> None:
     """A fork may hand a copy of a released `Args` to the functions of today's scripts, which read these as well."""
     later = {"tis_cap": None, "eval_samples": 1, "eval_temperature": None, "eval_max_new_tokens": None}
     for name, value in (later | {"most_turns": property(lambda args: args.max_turns if args.env else 1)}).items():
         if not hasattr(flags, name):
             setattr(flags, name, value)
+
+
+ORIGIN = Origin(None, FIXED_FLAGS, _ReleasedMeter, _fields_or_json)  # of a run that is made without `from_flags`
 
 
 def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, **more: Any) -> T:
@@ -131,32 +135,53 @@ def with_flags(flags: dict[str, Any], make: Callable[..., T], *arguments: Any, *
     return make(*arguments, **{name: flags[name] for name in names if name in flags} | more)
 
 
-def _forward(module: ModuleType, home: str, name: str) -> None:
-    """Make reading or patching `module.name` do so in `home`, which is not imported until then."""
+def _forward(module: ModuleType, old: str, home: str, new: str) -> None:
+    """Make reading or patching `module.old` do so to `home.new`, which is not imported until then."""
 
     def read(_: ModuleType) -> Any:
-        return getattr(import_module(home), name)
+        return getattr(import_module(home), new)
 
     def write(_: ModuleType, value: Any) -> None:
-        setattr(import_module(home), name, value)
+        setattr(import_module(home), new, value)
 
     def delete(_: ModuleType) -> None:
-        delattr(import_module(home), name)
+        delattr(import_module(home), new)
 
     if type(module) is ModuleType:  # a property needs a class
         module.__class__ = type("module", (ModuleType,), {})
-    setattr(type(module), name, property(read, write, delete))
+    setattr(type(module), old, property(read, write, delete))
     if home in sys.modules:
-        vars(module)[name] = read(module)  # for `import *` and `dir`
+        vars(module)[old] = read(module)  # for `import *` and `dir`
 
 
-def install() -> None:
-    cli.complete_flags = _lend_later_flags
-    Run.origin = Origin(None, FIXED_FLAGS, _ReleasedMeter, _fields_or_json)
-    for package, names in MOVED_MODULES.items():
-        for name in names.split():
-            module = sys.modules[f"common.{name}"] = import_module(f"common.{package}.{name}")
-            setattr(sys.modules["common"], name, module)
-    for (old, new), names in MOVED_NAMES.items():
-        for name in names.split():
-            _forward(import_module(f"common.{old}"), f"common.{new}", name)
+def _restore_names(path: str) -> None:
+    """Give the module at this released path the names that have left it."""
+    for (old_home, home), names in MOVED_NAMES.items():
+        for old, _, new in (name.partition("=") for name in names.split() if path == f"common.{old_home}"):
+            _forward(sys.modules[path], old, f"common.{home}", new or old)
+
+
+class _Alias:
+    """An import loader. Python returns whatever `exec_module` leaves in `sys.modules`."""
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        sys.modules[placeholder.__name__] = import_module(HOMES[placeholder.__name__])
+        _restore_names(placeholder.__name__)
+
+
+def find_spec(path: str) -> ModuleSpec | None:
+    return ModuleSpec(path, _Alias()) if path in HOMES else None  # type: ignore[arg-type]
+
+
+def attribute(module: ModuleType, name: str) -> Any:
+    """A name that is not in the module today."""
+    if f"{module.__name__}.{name}" in HOMES:
+        return import_module(f"{module.__name__}.{name}")
+    return object.__getattribute__(module, name)
+
+
+for kept in {f"common.{old_home}" for old_home, _ in MOVED_NAMES} - HOMES.keys():
+    _restore_names(kept)

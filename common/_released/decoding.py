@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from common.episodes import Episode
-from common.kernels import paged
+from common.fast import paged
+from common.fast.cache import KVCache, Prefill
+from common.fast.engine import Lockstep
+from common.fast.runner import Runner, forward
+from common.fast.scheduler import Prefix
 from common.kernels.trial import Kernels
 from common.models.loader import LogitTransform
-from common.sampling.cache import KVCache, Prefill
-from common.sampling.engine import Lockstep
-from common.sampling.runner import Runner, forward
-from common.sampling.scheduler import Prefix
 
 LENGTH_BUCKET = 128  # no shape depends on a length any more, so neither this nor `static` has an effect
 

@@ -12,6 +12,11 @@ SPEAKERS = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(("gpt", "ass
 SPEAKERS |= {"system": "system", "observation": "tool", "tool": "tool"}
 
 
+def normal(name: str) -> str:
+    """A column's name without its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

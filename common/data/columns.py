@@ -8,10 +8,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from common.chat.messages import as_content, from_json, from_transcript, text_of
-from common.data.answers import gold_answer
 from common.data.readers import NO_HEADER, Row, normal
 from common.episodes import Message
 from common.errors import UserError, brief, require
+from common.rewards.answers import gold_answer
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", "conversations", "instruction")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")

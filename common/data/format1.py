@@ -12,13 +12,13 @@ from typing import Any
 from common.chat.messages import as_content, as_messages, text_of
 from common.chat.template import MARK
 from common.chat.tokenizer import Tokenizer
-from common.data.answers import boxed, gold_answer, tagged
 from common.data.columns import FIELD, PROMPT_COLUMNS, Columns, cell, first_present
 from common.data.prompts import Fingerprint, PromptFormat
 from common.data.readers import Row
 from common.data.scored import Content, Scored, cells, shared_text
 from common.episodes import Episode, Message
 from common.errors import UserError
+from common.rewards.answers import boxed, gold_answer, tagged
 
 QUESTION = {"role": "user", "content": "."}
 

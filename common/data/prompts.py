@@ -16,7 +16,6 @@ from common.chat.control import BREAK
 from common.chat.messages import as_messages, from_json, json_object, text_of, with_system
 from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
-from common.data.answers import is_symbolic, matches_only_as_text
 from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
 from common.data.left_out import left_out
@@ -25,6 +24,7 @@ from common.data.scored import Scored, parse
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
 from common.flags import Fixed, NonNegative, Positive
+from common.rewards.answers import is_symbolic, matches_only_as_text
 
 # No token is this long, so longer prompts can be dropped without the wait for their ids.
 MAX_CHARS_PER_TOKEN = 256

@@ -14,6 +14,7 @@ from typing import Any
 
 from charset_normalizer import CharsetMatch, from_bytes
 
+from common.chat.messages import normal
 from common.console import say
 from common.errors import UserError, brief, import_extra, require
 
@@ -28,11 +29,6 @@ NO_HEADER = "If that line is a row of data, the header is missing: add a first l
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
-
-
-def normal(name: str) -> str:
-    """A column's name without its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def _merit(match: CharsetMatch) -> tuple[int, bool]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from common import ranks
 from common.console import say
 from common.errors import brief
-from common.kernels.cpu.linear import product
+from common.fast.cpu.linear import product
 
 # Logits in a tile: on a CPU few enough to stay in the cache, on a GPU enough to hide the kernel launches.
 TILE_SIZE = {"cpu": 2**21, "cuda": 2**26}
@@ -62,7 +62,7 @@ def tile_gradient(logits: Tensor, targets: Tensor, terms: Tensor, inner: float, 
 def tile_functions(device_type: str) -> TileFunctions:
     if device_type == "cuda":
         try:
-            from common.kernels.triton import logprobs as kernels
+            from common.kernels import triton_logprobs as kernels
 
             # Triton can be installed and still unable to launch, as on an image without a C compiler.
             logits = torch.zeros(1, 16, device=ranks.device())

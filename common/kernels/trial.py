@@ -26,12 +26,12 @@ class Kernels:
         self._found: dict[str, Callable[..., Any]] = {}
 
     def call(self, name: str, plain: Callable[..., Any], *inputs: Any) -> Any:
-        """`plain(*inputs)`, or the same from the function `name` under common.kernels.triton."""
+        """`plain(*inputs)`, or the same from the function `name` under common.fast.triton."""
         if self.state == "plain":
             return plain(*inputs)
         if name not in self._found:
             module, function = name.split(".")
-            self._found[name] = getattr(import_module(f"common.kernels.triton.{module}"), function)
+            self._found[name] = getattr(import_module(f"common.fast.triton.{module}"), function)
         result = self._found[name](*inputs)  # first, so that it cannot profit from what the plain one stores
         if self.state == "trial":
             expected = plain(*inputs)

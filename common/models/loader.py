@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from common import ranks
 from common.console import say
 from common.errors import UserError, brief, import_extra, require
-from common.kernels.attention import soft_cap
+from common.fast.attention import soft_cap
 from common.models import patches
 
 Kind = Literal["causal", "encoder-decoder", "image-text"]

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from common import ranks
 from common.episodes import Episode, Prompt
 from common.errors import require
+from common.fast.attention import PackedLayout
 from common.kernels import logprobs
-from common.kernels.attention import PackedLayout
 from common.models import padded
 from common.models.loader import LogitTransform
 from common.models.packing import Batch, pack, pad

@@ -23,8 +23,8 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from common import ranks
-from common.kernels import attention
-from common.kernels.cpu import linear, native, pointwise
+from common.fast import attention
+from common.fast.cpu import linear, native, pointwise
 from common.kernels.trial import Kernels
 from common.models.settings import Settings
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from common.chat.messages import as_messages
 from common.chat.reasoning import THINK
-from common.data import answers
-from common.data.arithmetic import arithmetic
 from common.episodes import Message
 from common.errors import import_extra
+from common.rewards import answers
+from common.rewards.arithmetic import arithmetic
 
 Conversations = list[list[Message]]
 

@@ -11,12 +11,10 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
-from common.chat.messages import as_messages, joined
+from common.chat.messages import as_messages, joined, normal
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.console import say
-from common.data.columns import cell
-from common.data.readers import normal
 from common.episodes import Episode
 from common.errors import UserCodeError, UserError, brief, import_extra, require
 from common.rewards.builtin_rewards import REWARDS
@@ -53,6 +51,10 @@ def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Call
     choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function, module:function or model:ID[:LABEL]."
     require(".py" in spec or ":" in spec, f"--reward {spec} is unknown. {choices}")
     return spec.rpartition(":")[2], load_function(spec)
+
+
+def _cell(row: dict[str, Any], name: str) -> Any:
+    return row[name] if name in row else next((x for key, x in row.items() if normal(key) == normal(name)), None)
 
 
 def _plain(value: Any) -> Any:
@@ -176,7 +178,7 @@ class Rewards:
             if name in lists and (name in reward.named or name in STANDARD_INPUTS):
                 inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
             elif name in self.columns:
-                inputs[name] = [copy.deepcopy(cell(episode.prompt.columns, name, None)) for episode in episodes]
+                inputs[name] = [copy.deepcopy(_cell(episode.prompt.columns, name)) for episode in episodes]
             elif name in STANDARD_INPUTS:
                 inputs[name] = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}[name]
         if self._environments and (reward.takes_all or "environments" in reward.named):

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,12 +20,11 @@ import tyro
 from common import ranks
 from common.console import printable, say
 from common.errors import UserCodeError, UserError, brief
-from common.kernels.cpu import heap
+from common.fast.cpu import heap
 from common.run.config_file import with_config
 from common.run.flags import RunFlags
 
 T = TypeVar("T")
-complete_flags: Callable[[type], object] = id  # `_released` sets it, for flags that inherit none of ours
 
 OUT_OF_MEMORY = """Out of memory. These flags help, and none of the first four changes the result:
   --micro-batch-tokens        lower it if the failure came in training
@@ -73,7 +73,7 @@ def _own_flags_first(flags: Any) -> Any:
 
 
 def _rehearsal() -> contextlib.AbstractContextManager[Any]:
-    from common.run import rehearsal
+    from common.fast import rehearsal
 
     say("This is a rehearsal: the CPU takes the CUDA branches, slowly.")
     return rehearsal.stand_in()
@@ -83,7 +83,7 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
     """Join the ranks, parse the command line into the dataclass `flags`, and run `main` on it."""
     transformers.utils.logging.disable_progress_bar()
     if not issubclass(flags, RunFlags):
-        complete_flags(flags)
+        import_module("common._released").lend_later_flags(flags)
     gc.freeze()  # or each full collection spends half a second on what the imports made
     if ranks.platform() == "cpu":
         heap.retain()
@@ -107,5 +107,6 @@ def launch(main: Callable[[T], None], flags: type[T]) -> None:
     except Exception as error:
         _fail(_describe(error))
     finally:
+        gc.unfreeze()  # or Triton reports its frozen objects as leaks when Python exits
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -57,8 +57,6 @@ class Origin:
 class Run:
     """All ranks make every call. `flags` is recorded; the keyword arguments are the flags of the same names."""
 
-    origin = Origin()  # without `from_flags`, it is the one in `_released`
-
     def __init__(
         self,
         script: str,
@@ -91,7 +89,7 @@ class Run:
         self.logs: Logs | None = None
         self.signal = 0
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
-        self.origin = run_origin or self.origin
+        self.origin = run_origin or import_module("common._released").ORIGIN
         self._noted: set[str] = set()
         if merge_lora:
             check_merge(Source(flags["model"], flags["trust_remote_code"]), flags["lora_rank"])

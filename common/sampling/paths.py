@@ -11,15 +11,15 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.episodes import Episode
+from common.fast.engine import Engine
+from common.fast.sparse_probe import block_sparse_problem
 from common.models import loader
 from common.models.loader import Source
 from common.models.passes import PackedPass, PaddedPass, Pass, WholeLogitsPass
 from common.models.settings import Settings
-from common.sampling.engine import Engine
 from common.sampling.padded_decoding import PaddedDecoder
 from common.sampling.probe import Probe
 from common.sampling.sampler import Decoder, Sampler
-from common.sampling.sparse_probe import block_sparse_problem
 
 # By default a pass has this much room beside the longest prompt, so that completions can share theirs.
 DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}

@@ -12,14 +12,14 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import brief, require
+from common.fast.engine import Lockstep
+from common.fast.runner import Runner
+from common.fast.sparse_probe import Attention, NotingLayout
 from common.models import patches
 from common.models.loader import LogitTransform, Source
 from common.models.packing import pack, pad
 from common.models.padded import decoder_start, hidden_states, image_inputs, logits_and_hidden
-from common.sampling.engine import Lockstep
 from common.sampling.padded_decoding import PaddedDecoder
-from common.sampling.runner import Runner
-from common.sampling.sparse_probe import Attention, NotingLayout
 
 NEW_TOKENS = 3
 TRIAL_WINDOW = 3

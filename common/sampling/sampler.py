@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from common import interrupts, ranks
 from common.episodes import Episode
-from common.kernels.cpu import linear
+from common.fast.cpu import linear
 from common.models.loader import is_quantised
 from common.sampling.draws import random_numbers
 

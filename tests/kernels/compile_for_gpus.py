@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
-from common.kernels.triton import nucleus, paged, pointwise
+from common.fast.triton import nucleus, paged, pointwise
 
 # Query heads, key heads, key size, value size, and the options of attention.
 SHAPES = {

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from common.kernels.cpu import linear, native
+from common.fast.cpu import linear, native
 from common.models import patches
 
 on_x86 = pytest.mark.skipif(not linear.ENABLED, reason="needs oneDNN on x86")

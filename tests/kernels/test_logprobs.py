@@ -17,7 +17,7 @@ def functions(request):
     module = (
         logprobs
         if request.param == "torch"
-        else pytest.importorskip("triton") and pytest.importorskip("common.kernels.triton.logprobs")
+        else pytest.importorskip("triton") and pytest.importorskip("common.kernels.triton_logprobs")
     )
     return module.tile_stats, module.tile_gradient
 
@@ -58,7 +58,7 @@ def test_values_and_gradients(functions, monkeypatch, vocabulary, offset, option
 
 def test_kernel_offsets_are_64_bit():
     pytest.importorskip("triton")
-    from common.kernels.triton import logprobs as kernels
+    from common.kernels import triton_logprobs as kernels
 
     # The last row starts past 2^31, though its stride fits in 32 bits. Untouched pages cost no memory.
     wide = torch.empty(2**31 + 1024, dtype=torch.float16, device=DEVICE).as_strided((3, 100), (2**30 + 8, 1))
@@ -75,7 +75,7 @@ def test_kernel_offsets_are_64_bit():
 COMPILE = """
 import itertools, triton
 from triton.backends.compiler import GPUTarget
-from common.kernels.triton import logprobs as kernels
+from common.kernels import triton_logprobs as kernels
 for kernel, arch, dtype, capped in itertools.product(
     (kernels.stats_kernel, kernels.gradient_kernel), (80, 90), ("*fp32", "*bf16"), (False, True)
 ):
@@ -97,7 +97,7 @@ def test_kernels_compile_for_ampere_and_hopper(tmp_path):
 def test_cuda_gets_the_kernels():
     pytest.importorskip("triton")
     assert [logprobs.tile_functions(device)[0].__module__ for device in ("cuda", "cpu")] == [
-        "common.kernels.triton.logprobs",
+        "common.kernels.triton_logprobs",
         "common.kernels.logprobs",
     ]
 

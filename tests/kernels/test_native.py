@@ -14,14 +14,14 @@ from benchmark import tiny, tiny_configs
 from benchmark.runs import metrics, rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.kernels import attention, paged
-from common.kernels.cpu import linear, native, panels
+from common.fast import attention, paged
+from common.fast.cpu import linear, native, panels
+from common.fast.engine import Lockstep
+from common.fast.runner import Runner
 from common.models import patches
 from common.models.loader import Source
 from common.models.packing import merge
 from common.policy import Policy, Settings
-from common.sampling.engine import Lockstep
-from common.sampling.runner import Runner
 
 pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
 

@@ -9,7 +9,7 @@ import torch
 from support import ROOT, execute
 
 from benchmark.gpu.pages import Pages
-from common.kernels import paged
+from common.fast import paged
 
 OPTIONS = [{}, {"cap": 1.5}, {"window": 17}, {"window": 1, "sinks": True}, {"cap": 3.0, "window": 40, "sinks": True}]
 
@@ -18,7 +18,7 @@ OPTIONS = [{}, {"cap": 1.5}, {"window": 17}, {"window": 1, "sinks": True}, {"cap
 def attend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
-        return import_module("common.kernels.triton.paged").attend
+        return import_module("common.fast.triton.paged").attend
     return paged.attend if request.param == "c" else paged.reference
 
 

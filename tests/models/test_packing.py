@@ -11,13 +11,13 @@ from transformers import Gemma2Config
 
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.kernels.attention import PackedLayout
+from common.fast import rehearsal
+from common.fast.attention import PackedLayout
+from common.fast.sparse_probe import Attention, block_sparse_problem
 from common.models.loader import Source
 from common.models.packing import merge, pack, pad
 from common.models.planning import plan
 from common.policy import Policy, Settings
-from common.run import rehearsal
-from common.sampling.sparse_probe import Attention, block_sparse_problem
 
 
 def random_episodes(rng):

@@ -12,11 +12,10 @@ from support import ROOT
 from benchmark import tiny, tiny_configs
 from benchmark.runs import read_jsonl
 from common.chat.tokenizer import Tokenizer
-from common.data import answers
 from common.episodes import Episode, Prompt
 from common.errors import UserCodeError, UserError
 from common.models.loader import Source
-from common.rewards import builtin_rewards
+from common.rewards import answers, builtin_rewards
 from common.rewards.reward_model import RewardModel
 from common.rewards.scoring import Reward, Rewards
 from examples.calculator import calculator

@@ -9,13 +9,11 @@ from benchmark.gpu import scripts, speed
 from benchmark.runs import metrics, train
 from common.chat.tokenizer import Tokenizer
 from common.errors import UserError
-from common.kernels import attention
+from common.fast import attention, graphs, rehearsal
+from common.fast.rehearsal import DEVICE
 from common.models.loader import Source
 from common.models.packing import merge
 from common.policy import Policy, Settings
-from common.run import rehearsal
-from common.run.rehearsal import DEVICE
-from common.sampling import graphs
 
 
 @pytest.mark.parametrize(

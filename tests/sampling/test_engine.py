@@ -9,11 +9,11 @@ from benchmark.runs import rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import UserError
+from common.fast.engine import Engine
+from common.fast.scheduler import Scheduler
 from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.sampling import draws
-from common.sampling.engine import Engine
-from common.sampling.scheduler import Scheduler
 
 LONG = {"steps": 1, "group_size": 4, "max_new_tokens": 60, "temperature": 3.0, "kl_coef": 0.0}
 

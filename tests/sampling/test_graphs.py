@@ -11,12 +11,10 @@ from torch.utils._pytree import tree_map
 from benchmark.runs import metrics, rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.kernels import paged
+from common.fast import graphs, paged, rehearsal, runner
+from common.fast.rehearsal import DEVICE
 from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.run import rehearsal
-from common.run.rehearsal import DEVICE
-from common.sampling import graphs, runner
 
 SHORT = {"steps": 1, "prompts_per_step": 2, "group_size": 2, "max_new_tokens": 3, "kl_coef": 0.0}
 
@@ -76,7 +74,7 @@ def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, small, monkeypatch):
 @pytest.mark.parametrize("kernel", ["pointwise.gate", "paged.attend"])
 def test_a_wrong_kernel_is_found_at_start_up_and_costs_one_line(gpu, small, monkeypatch, capsys, kernel):
     file, name = kernel.split(".")
-    right = getattr(module := import_module(f"common.kernels.triton.{file}"), name)
+    right = getattr(module := import_module(f"common.fast.triton.{file}"), name)
     monkeypatch.setattr(module, name, lambda *inputs: 1.1 * right(*inputs))
     run = train("grpo", **small("grpo", **SHORT | {"steps": 2}))
     assert capsys.readouterr().out.count(f"the Triton kernels failed: {kernel} differs") == 1

@@ -66,7 +66,7 @@ def test_training_holds_no_tensor_of_all_the_logits(tmp_path, monkeypatch):
 
 
 def test_a_window_that_the_attention_function_is_not_told_of_means_the_padded_path(small, monkeypatch, capsys):
-    from common.kernels import attention
+    from common.fast import attention
 
     honest = attention.through_layout
     monkeypatch.setattr(attention, "through_layout", lambda *x, sliding_window, **more: honest(*x, **more))

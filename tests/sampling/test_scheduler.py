@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from common.kernels.paged import PAGE, SCRATCH_PAGE, pages_for
-from common.sampling.scheduler import Prefix, Row, Scheduler
+from common.fast.paged import PAGE, SCRATCH_PAGE, pages_for
+from common.fast.scheduler import Prefix, Row, Scheduler
 
 
 class Pretend:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from common.kernels.paged import PAGE, SCRATCH_PAGE, pages_for
+from common.fast.paged import PAGE, SCRATCH_PAGE, pages_for
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -5,7 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from common.chat.reasoning import THINK
-from common.data.numbers import MAX_NUMBER_CHARS, NUMBER, plain, stands_alone, value
+from common.rewards.numbers import MAX_NUMBER_CHARS, NUMBER, plain, stands_alone, value
 
 MISSING = re.compile(r"nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?", re.I)  # in tables
 _LIST_GAP = re.compile(r"[\s,;]*(or)?\s*")

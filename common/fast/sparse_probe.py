@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common import ranks
 from common.errors import brief
-from common.kernels.attention import PackedLayout
+from common.fast.attention import PackedLayout
 from common.models.packing import merge
 
 

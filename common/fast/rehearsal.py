@@ -168,7 +168,7 @@ DEVICES = Devices()
 @contextmanager
 def stand_in() -> Iterator[None]:
     replacements: dict[str, Any] = {
-        "common.kernels.attention._compiled_flex": lambda: flex_attention,
+        "common.fast.attention._compiled_flex": lambda: flex_attention,
         "torch.cuda.CUDAGraph": Graph,
         "torch.cuda.graph": lambda graph, **_: graph,
         "torch.cuda.graph_pool_handle": lambda: None,
@@ -178,7 +178,7 @@ def stand_in() -> Iterator[None]:
         "torch.distributed.fsdp._fully_shard._fully_shard._get_device_from_mesh": lambda mesh: DEVICE,
     }
     if find_spec("triton"):
-        from common.run import interpreter
+        from common.fast import interpreter
 
         replacements |= interpreter.REPLACEMENTS
     with ExitStack() as stack:

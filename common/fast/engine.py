@@ -20,14 +20,14 @@ from common import interrupts, ranks
 from common.console import say
 from common.episodes import Episode, Prompt
 from common.errors import require
-from common.kernels.paged import PAGE
+from common.fast.graphs import upload
+from common.fast.paged import PAGE
+from common.fast.runner import Runner
+from common.fast.scheduler import Prefix, Row
 from common.kernels.trial import Kernels
 from common.models import lora, patches
 from common.sampling.draws import random_stream
-from common.sampling.graphs import upload
-from common.sampling.runner import Runner
 from common.sampling.sampler import Decoder, Sampler, Step
-from common.sampling.scheduler import Prefix, Row
 
 LOGIT_COPIES = 8  # float32 tensors [rows, V] that a token loop may hold at once, its previous step's included
 

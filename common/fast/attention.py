@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.checkpoint import checkpoint
 
 from common import ranks
-from common.kernels.cpu import native
+from common.fast.cpu import native
 
 # Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
 QUERY_BLOCK = {"cpu": 64, "cuda": 1024}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.kernels.cpu import linear, native
+from common.fast.cpu import linear, native
 
 
 def _normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

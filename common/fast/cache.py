@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.kernels import paged
-from common.kernels.attention import PackedLayout
-from common.kernels.paged import PAGE
+from common.fast import paged
+from common.fast.attention import PackedLayout
+from common.fast.paged import PAGE
+from common.fast.scheduler import Prefix
 from common.kernels.trial import Kernels
-from common.sampling.scheduler import Prefix
 
 
 class KVCache:

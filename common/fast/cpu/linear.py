@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from common import ranks
-from common.kernels.cpu import native, panels
+from common.fast.cpu import native, panels
 
 ENABLED = native.X86 and torch.backends.mkldnn.is_available() and not ranks.REHEARSAL
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from common.episodes import Episode, Prompt
-from common.kernels import paged
-from common.kernels.paged import Token, pages_for
+from common.fast import paged
+from common.fast.cache import Decode, KVCache, Prefill
+from common.fast.graphs import Graphs, padded_rows, upload
+from common.fast.paged import Token, pages_for
+from common.fast.scheduler import Prefix, Row, Scheduler
 from common.kernels.trial import Kernels
 from common.models.loader import LogitTransform
 from common.models.packing import merge
 from common.models.patches import trunk
 from common.models.planning import plan
-from common.sampling.cache import Decode, KVCache, Prefill
-from common.sampling.graphs import Graphs, padded_rows, upload
-from common.sampling.scheduler import Prefix, Row, Scheduler
 
 # Growing copies the cache and ends its graphs, so it grows by this factor, or by this many tokens a live row.
 GROWTH, ROOM = 1.5, 256

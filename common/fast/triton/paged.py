@@ -1,4 +1,4 @@
-"""`common.kernels.paged.attend` in three launches, whose grids depend on the number of tokens alone.
+"""`common.fast.paged.attend` in three launches, whose grids depend on the number of tokens alone.
 
 One stores the new keys and values. In the second, a program reads one key head of one token's sequence for all the
 query heads that share it. If that is too few programs to fill the GPU, each sequence is split among several. The third
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.kernels import paged
+from common.fast import paged
 
 PAGE, COLUMNS = tl.constexpr(paged.PAGE), tl.constexpr(paged.COLUMNS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

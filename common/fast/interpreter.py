@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
-from common.kernels import paged
-from common.kernels.triton import paged as kernels
+from common.fast import paged
+from common.fast.triton import paged as kernels
 
 # The interpreter takes about 20 ms for each token and key head, so a pass with more has its attention in plain torch.
 MOST_PROGRAMS: float = 8
@@ -63,5 +63,5 @@ def _launch(*inputs: Any, **options: Any) -> None:
 REPLACEMENTS = {
     "triton.runtime.interpreter.InterpretedFunction.run": _launch,
     "triton.runtime.interpreter.InterpreterBuilder.cast_impl": _rounding_cast,
-    "common.kernels.triton.paged.attend": _attend_in_time,
+    "common.fast.triton.paged.attend": _attend_in_time,
 }

@@ -1,0 +1,1 @@
+"""All that only makes a run faster."""
