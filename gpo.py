@@ -259,7 +259,9 @@ def main(args: Args) -> None:
     settings = Settings.from_flags(args, task, temperature=1.0, sharded=args.parallel == "fsdp")
     policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
-    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
+    show_memory(
+        policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False
+    )  # may shrink batches
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)

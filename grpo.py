@@ -431,7 +431,7 @@ def main(args: Args) -> None:
     policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
     teacher = policy.frozen(teacher_source) if teacher_source else None
-    show_memory(policy, [reference, teacher], args.parallel, args.shard_size, args.cpu_offload)
+    show_memory(policy, [reference, teacher], args.parallel, args.shard_size, args.cpu_offload)  # may shrink batches
     model = wrap(policy, [reference, teacher], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)

@@ -465,7 +465,7 @@ def main(args: Args) -> None:
     reference: Scorer | None = None
     if args.kl_coef:
         reference = Hydra(policy) if policy.reference_top else policy.reference(reference_source)
-    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)
+    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)  # may shrink batches
     model = wrap(policy, [reference], args)
     body = [weight for weight in (*policy.model.parameters(), *policy.value_top.parameters()) if weight.requires_grad]
     head: dict[str, Any] = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}

@@ -14,7 +14,6 @@ import tyro
 
 from benchmark.measure import RESULTS, ROOT, Results, flags, publish
 from common import ranks
-from common.fast.cpu import linear
 from common.kernels import logprobs
 
 
@@ -37,9 +36,8 @@ def measure(args: Args) -> dict[str, float]:
         return torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def forward() -> torch.Tensor:
-        if args.only in ("log_softmax", "log_softmax with our products"):
-            linear.ENABLED &= args.only != "log_softmax"
-            return linear._forward(hidden, weight, None).float().log_softmax(1).gather(1, targets[:, None])
+        if args.only == "log_softmax":
+            return (hidden @ weight.T).float().log_softmax(1).gather(1, targets[:, None])
         functions = (logprobs.tile_stats, logprobs.tile_gradient) if args.only == "tiles in torch" else None
         return logprobs.from_hidden(hidden, weight, None, targets, functions=functions)[0]
 
@@ -62,10 +60,7 @@ def in_fresh_process(args: Args, method: str) -> dict[str, float]:
 def main(args: Args) -> None:
     results, rows = Results(args.results / "logprobs.json"), []
     gpu = torch.cuda.is_available()
-    for method in (
-        "log_softmax",
-        *(["tiles in torch", "tiles in Triton"] if gpu else ["log_softmax with our products", "tiles in torch"]),
-    ):
+    for method in ("log_softmax", "tiles in torch", *["tiles in Triton"] * gpu):
         figures = results.get(
             f"{method} {args.tokens}x{args.vocabulary}x{args.hidden}", partial(in_fresh_process, args, method)
         )

@@ -1,18 +1,15 @@
-"""Large models and many ranks: `python -m benchmark.size`."""
+"""The memory of large models: `python -m benchmark.size`."""
 
 import json
-import pickle
-import random
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -22,13 +19,12 @@ import grpo
 from benchmark import tiny
 from benchmark.measure import RESULTS, ROOT, Results, flags, publish
 from benchmark.runs import Row
-from common import Meter, Tokenizer, launch, ranks
-from common.episodes import Episode, Prompt
+from common import Tokenizer, launch, ranks
 from common.models import loader, lora, patches
 from common.models.loader import Source
-from common.models.planning import plan
+from common.models.settings import DEFAULT_ROOM
 from common.policy import Policy, Settings
-from common.run.memory import GIB, USABLE, needs
+from common.run.memory import GIB, TOKEN_STEP, USABLE, activation_bytes, needs, tokens_that_fit, with_checkpointing
 
 # Qwen2.5: vocabulary, width, feed-forward width, layers, heads, key heads
 SIZES = {
@@ -48,6 +44,8 @@ SETUPS: dict[str, dict[str, Any]] = {
     "with `--cpu-offload`": {"world": 8, "shards": 8, "offload": True},
 }
 CARDS = {24: 22.5 * GIB, 80: 79 * GIB}  # less than their names say
+EPISODE = 1280  # tokens: the longest prompt and completion that the default flags allow
+LORA_RANK = NARROWER = 16
 
 
 @dataclass
@@ -57,30 +55,58 @@ class Args:
     load_as: str | None = None  # what a rank of that measurement runs: "whole" or "sharded"
 
 
+def _config(size: str, narrower: int = 1) -> Any:
+    vocabulary, width, feed_forward, layers, heads, key_heads = SIZES[size]
+    return transformers.Qwen2Config(
+        vocab_size=vocabulary if narrower == 1 else len(tiny.VOCABULARY),
+        hidden_size=width // narrower,
+        intermediate_size=feed_forward // narrower,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        tie_word_embeddings=width < 3000,
+    )
+
+
 def _outline(size: str, folder: Path, frozen: bool = False, adapted: bool = False, four_bit: bool = False) -> nn.Module:
     """The model as a policy would hold it, on the meta device."""
-    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    shape = dict(zip(names.split(), SIZES[size], strict=True))
-    transformers.Qwen2Config(**shape, tie_word_embeddings=shape["hidden_size"] < 3000).save_pretrained(folder)
+    _config(size).save_pretrained(folder)
     source = Source(str(folder))
     with torch.device("meta"):
         model = transformers.Qwen2ForCausalLM(source.config).requires_grad_(not frozen)
         layers = loader.decoder_layers(model)
         linear = [module for module in layers.modules() if isinstance(module, nn.Linear)]
-        lora.attach(model, source, 16 * adapted, None)
-        patches.shrink_matrices(model, layers, torch.bfloat16)
+        lora.attach(model, source, LORA_RANK * adapted, None)
+        patches.use_precision(model, layers, torch.bfloat16, shrink=True)
         for layer in linear if four_bit else ():
             layer.weight = nn.Parameter(torch.empty(layer.weight.numel() // 2, dtype=torch.uint8), False)
     return model
 
 
+def _token_bytes(size: str, folder: Path, adapted: bool) -> list[float]:
+    """A token's activations without and with checkpointing, and its KV cache. All three grow with the widths."""
+    transformers.Qwen2ForCausalLM(_config(size, NARROWER)).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    settings = Settings(longest=EPISODE, precision="bfloat16", lora_rank=LORA_RANK // NARROWER * adapted)
+    policy = Policy(Tokenizer(Source(str(folder))), settings)
+    saved = activation_bytes(policy)
+    return [NARROWER * x for x in (saved, with_checkpointing(saved, policy), policy.sampler.cache_bytes)]
+
+
 def memory_table(folder: Path) -> list[list[str]]:
+    token_bytes = cache(lambda size, adapted: _token_bytes(size, folder / "narrow", adapted))
+
     def cell(size: str, adapted: bool = False, four_bit: bool = False, **where: Any) -> str:
         references = [] if adapted else [_outline(size, folder, frozen=True)]
         model = _outline(size, folder, adapted=adapted, four_bit=four_bit)
-        peak = needs(model, references, torch.bfloat16, samples=True, **where).peak
-        card = next((f"fits {name}" for name, room in CARDS.items() if peak <= USABLE * room), "**fits neither**")
-        return f"{peak / GIB:.1f}, {card}"
+        need = needs(model, references, torch.bfloat16, samples=True, **where)
+        plain, checkpointed, cached = token_bytes(size, adapted)
+        for (card, room), (mark, per_token) in product(CARDS.items(), {"": plain, "\\*": checkpointed}.items()):
+            batch, kept = tokens_that_fit(need, per_token, room), (USABLE * room - need.sampling) / cached
+            if min(batch, kept) >= EPISODE:
+                batch = min(batch - batch % TOKEN_STEP, DEFAULT_ROOM["cuda"])
+                return f"**{card} GB**{mark}: {need.peak / GIB:.1f}, {batch}, {kept / 1000:,.0f}k"
+        return f"neither: {need.peak / GIB:.1f}"
 
     return [[size, *(cell(size, **setup) for setup in SETUPS.values())] for size in SIZES]
 
@@ -114,53 +140,6 @@ def loading(model: str, load_as: str, folder: Path) -> Row:
     return json.loads((folder / "loaded.json").read_text())
 
 
-def bookkeeping(folder: Path) -> Row:
-    """One rank's share of a GRPO step on 64, with a reference, and with the models' passes left out."""
-    rng, world, args = random.Random(0), 64, grpo.Args(prompts_per_step=1024, group_size=16, kl_coef=0.04)
-    policy = Policy(Tokenizer(Source(tiny.build("llama", folder))), Settings(longest=456, micro_batch_tokens=4296))
-
-    def group() -> list[Episode]:
-        prompt = Prompt(rng.choices(range(150_000), k=200), "question " * 100)
-        episodes = [Episode(prompt, reward=rng.random(), finished=True) for _ in range(args.group_size)]
-        for episode in episodes:
-            for token in rng.choices(range(150_000), k=256):
-                episode.append(token, -rng.random())
-            episode.turns, episode.token_rewards = [{"role": "assistant", "content": "word " * 256}], [0.0] * 256
-        return episodes
-
-    messages = [pickle.dumps([e for _ in range(1024 // world) for e in group()]) for _ in range(world)]
-    weight = next(policy.parameters())
-
-    def no_pass(batch: Any) -> tuple[torch.Tensor, ...]:
-        return (weight.sum() * torch.zeros(len(batch.targets)),) * 2
-
-    def receive(lists: list[Any], _: Any) -> None:
-        lists[:] = map(pickle.loads, messages)
-
-    def timed_plan(*arguments: Any) -> list[list[int]]:
-        start = time.process_time()
-        parts = plan(*arguments)
-        seconds["Planning, twice"] += time.process_time() - start
-        return parts
-
-    seconds, meter = {"Receiving the episodes": 0.0, "Planning, twice": 0.0}, Meter()
-    with (
-        patch.object(ranks, "world_size", lambda: world),
-        patch("torch.distributed.all_gather_object", receive),
-        patch("torch.distributed.all_reduce"),
-        patch("common.models.passes.plan", timed_plan),
-        patch.object(policy, "forward", no_pass),
-    ):
-        start = time.process_time()
-        episodes: list[Episode] = ranks.gather([])
-        seconds["Receiving the episodes"] = time.process_time() - start
-        meter.describe(episodes)
-        experience = grpo.prepare(policy, policy, None, episodes, args, meter)
-        grpo.update(policy, policy, torch.optim.SGD([weight]), experience, args, meter, 1)
-        seconds["All that the rank does"] = time.process_time() - start
-    return {name: round(x, 2) for name, x in seconds.items()}
-
-
 def main(args: Args) -> None:
     if args.load_as:
         return load_on_this_rank(args)
@@ -170,11 +149,9 @@ def main(args: Args) -> None:
         folder = Path(scratch)
         publish(args.results, "memory", ["Model", *map(str.strip, SETUPS)], memory_table(folder / "outline"))
         loads = {way: results.get(way, partial(loading, args.model, way, folder)) for way in ("sharded", "whole")}
-        seconds = results.get("bookkeeping", partial(bookkeeping, folder / "tiny"))
     header = ["A rank's shard, MiB", "One layer", "The embeddings", "Peak while loading", "if loaded whole"]
     sizes = [loads["sharded"][name] for name in ("shard", "layer", "rest", "peak")]
     publish(args.results, "loading", header, [[*sizes, loads["whole"]["peak"]]])
-    publish(args.results, "bookkeeping", list(seconds), [list(seconds.values())])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import math
 import re
 import tempfile
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
-from transformers import AutoModelForCausalLM
 
 from benchmark import logprobs, random_model
 from benchmark.measure import RESULTS, Results, flags, publish, speed
-from benchmark.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k, write_prompts
-from common import ranks
-from common.chat.tokenizer import Tokenizer
-from common.fast.cpu import linear
-from common.models.loader import Source, decoder_layers
+from benchmark.workloads import MODEL, WORKLOADS, read_gsm8k, write_prompts
 
 
 @dataclass
@@ -32,8 +26,8 @@ class Args:
     prompts_per_step: int = 2
     group_size: int = 8
     steps: int = 2  # timed steps in a run, from the first
-    repeats: int = 3  # runs, each with its own prompts and seed
-    micro_batches: tuple[int, ...] = (1, 2, 4, 8)  # sizes to try for TRL
+    repeats: int = 1  # runs, each with its own prompts and seed
+    micro_batches: tuple[int, ...] = (1, 2, 4, 8)  # sizes to try for TRL; with only one, nothing is tuned
     results: Path = RESULTS  # runs that this folder holds already are not made again
 
 
@@ -73,89 +67,37 @@ def tune_trl(args: Args, results: Results, name: str) -> dict[str, Any]:
         figures = results.get(f"{key} {continuous}", partial(run, args, name, "trl", 0, 1, **setting))
         return figures["completion_tokens"] / figures["sample_seconds"]
 
+    if len(args.micro_batches) == 1:
+        return {"micro_batch": args.micro_batches[0]}
     best = {"micro_batch": min(args.micro_batches, key=training_seconds)}
     return best | {"continuous_batching": True} if max(False, True, key=sampling_rate) else best
 
 
-def matmul_limit() -> float:
-    """The best of several large products, through PyTorch's default and through ours, in FLOP/s."""
-    size = 8192 if torch.cuda.is_available() else 2048
-    a, b = torch.randn(2, size, size, device=ranks.device(), dtype=ranks.compute_dtype("auto"))
-    seconds = []
-    products: list[Any] = [torch.matmul, linear.product]
-    for multiply in products * 10:
-        start = time.perf_counter()
-        multiply(a, b)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
-def needed_flops(args: Args, name: str, figures: dict[str, Any]) -> float:
-    """The linear layers' work in a run, with each prompt computed once a pass and no skippable group trained."""
-    tokenizer = Tokenizer(Source(args.model))
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(tokenizer.source.config)
-    head = model.get_output_embeddings().weight.numel()
-    body = sum(weight.numel() for weight in decoder_layers(model).parameters())
-    count = figures["flags"]["steps"] * figures["flags"]["prompts_per_step"]
-    rows = prompt_rows(read_gsm8k(args.gsm8k), WORKLOADS[name], count, repeat=figures["flags"]["seed"])
-    prompt_tokens = sum(len(tokenizer.encode(tokenizer.render(row["prompt"]))) for row in rows)
-    # Sampling, then forward and backward; a KL term adds the reference and leaves nothing to skip.
-    passes = 1 + (4 if WORKLOADS[name].kl_coef else 3 * (1 - figures["constant_groups"]))
-    return 2 * passes * (prompt_tokens * body + figures["completion_tokens"] * (body + head))
-
-
 def report(args: Args, results: Results) -> None:
-    limit = results.get("matrix-multiply limit", matmul_limit)
     headline, detail = [], []
-    untrained = set()  # workloads in which plainrl skipped every group, which is no fair headline
     for name in WORKLOADS:
         summary = {}
         for trainer in ("trl", "plainrl"):
             runs = [made for key, made in results.data["runs"].items() if re.fullmatch(rf"{name} {trainer} \d+", key)]
             if not runs:
                 continue
-            if trainer == "plainrl" and all(run["constant_groups"] == 1 for run in runs):
-                untrained.add(name)
             steps = [run["flags"]["steps"] for run in runs]
             seconds, sampling = (
                 np.dot([run[key] for run in runs], steps) for key in ("step_seconds", "sample_seconds")
             )
-            rate, peak = sum(run["completion_tokens"] for run in runs) / seconds, max(run["peak_gib"] for run in runs)
-            share = sum(needed_flops(args, name, run) for run in runs) / seconds / limit
-            setting = {
-                key: value for key, value in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")
-            }
-            rates = ", ".join(f"{run['tokens_per_second']:.1f}" for run in runs)
-            peaks = ", ".join(f"{run['peak_gib']:.2f}" for run in runs)
+            tokens = sum(run["completion_tokens"] for run in runs)
+            setting = {key: x for key, x in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")}
             split = [f"{value / sum(steps):.1f}" for value in (sampling, seconds - sampling)]
-            detail.append([name, " ".join([trainer, *flags(**setting)]), rates, peaks, *split, f"{share:.0%}"])
-            summary[trainer] = rate, peak
+            detail.append([name, " ".join([trainer, *flags(**setting)]), f"{tokens:,}", *split])
+            summary[trainer] = tokens / seconds, max(run["peak_gib"] for run in runs)
         if len(summary) == 2:
             (theirs, their_peak), (ours, our_peak) = summary["trl"], summary["plainrl"]
-            headline.append(
-                [
-                    name,
-                    f"{theirs:.1f}",
-                    f"{ours:.1f}",
-                    f"**{ours / theirs:#.3g}×**",
-                    f"{their_peak:.2f}",
-                    f"{our_peak:.2f}",
-                ]
-            )
+            rates = [f"{theirs:.1f}", f"{ours:.1f}", f"**{ours / theirs:#.3g}×**"]
+            headline.append([name, *rates, f"{their_peak:.2f}", f"{our_peak:.2f}"])
     device = "GPU" if "gpu" in results.data["machine"] else "CPU"
     header = [f"Workload, on a {device}", "TRL, tokens/s", "plainrl", "Speed-up", "TRL, peak GiB", "plainrl"]
     publish(args.results, "speed", header, headline)
-    publish(args.results, "speed-headline", header, [row for row in headline if row[0] not in untrained])
-    header = [
-        "Workload",
-        "Trainer",
-        "Tokens/s in each repeat",
-        "Peak GiB",
-        "Sampling, s a step",
-        "The rest",
-        f"Share of {limit / 1e9:.0f} GFLOP/s",
-    ]
+    header = ["Workload", "Trainer", "Completion tokens", "Sampling, seconds a step", "The rest of the step"]
     publish(args.results, "speed-detail", header, detail)
 
 

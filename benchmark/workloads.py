@@ -23,7 +23,6 @@ class Workload:
 WORKLOADS = {
     "grpo-short": Workload("grpo", 0, 256, 0.04, "varied"),
     "grpo-long": Workload("grpo", 3, 32, 0.04, "varied"),
-    "grpo-gsm8k": Workload("grpo", 0, 256, 0.0, "correct"),
     "rloo-short": Workload("rloo", 0, 256, 0.04, "varied"),
 }
 

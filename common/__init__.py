@@ -25,7 +25,7 @@ from common import ranks  # first, since it may have to set Triton's switch
 from common import _old_paths
 from common.chat.tokenizer import Tokenizer
 from common.data.groups import Group, OfflineTask
-from common.models.packing import Batch
+from common.models.batches import Batch
 from common.run.cli import launch
 from common.run.evaluation import held_out_sets
 from common.run.flags import OfflineFlags, OnlineFlags, check_sharding

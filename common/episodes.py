@@ -1,14 +1,15 @@
 """The records that flow from the data, through sampling and scoring, to training."""
 
+import copy
 import math
+import zlib
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-
-from common.lazy import LazyLists
 
 Message = dict[str, Any]
 
@@ -26,7 +27,7 @@ class Prompt:
 
 
 @dataclass(slots=True)
-class Episode(LazyLists):
+class Episode:
     """A prompt and what followed it, with no padding."""
 
     prompt: Prompt
@@ -39,10 +40,9 @@ class Episode(LazyLists):
     finished: bool = False  # ended by a stop token or string, not by a limit
     reward: float = math.nan  # the weighted total; NaN if unscored
     token_rewards: list[float] = field(default_factory=list)  # the same total, spread over the chosen tokens
-    scores: dict[str, float] = field(default_factory=dict)  # each reward function's own figure
+    scores: dict[str, float] = field(default_factory=dict)  # each reward function's own score
     notes: dict[str, Any] = field(default_factory=dict)  # what reward functions gave to `log_extra`
-
-    PACKED = {"ids": "i", "sampler_logps": "d", "token_rewards": "d"}  # on their way to other ranks
+    limit: int = 0  # the most tokens that the sampler allowed its latest turn; 0 if it was not sampled
 
     @property
     def length(self) -> int:
@@ -75,6 +75,16 @@ class Episode(LazyLists):
         """Add tokens that were not sampled here: the environment's, or a stored reply."""
         self.ids += ids
         self.chosen += [chosen] * len(ids)
+
+    def branch(self, number: int) -> Self:
+        """A copy in the same group that goes on with random numbers of its own. Give each branch another number."""
+        seed = (*self.seed[:-1], zlib.crc32(repr((self.seed, number, len(self.ids))).encode()))
+        return replace(copy.deepcopy(self, {id(self.prompt): self.prompt}), seed=seed)
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """Unpickle. Checkpoints of format version 2 hold some of the lists as arrays, and may lack `limit`."""
+        for name, value in ({"limit": 0} | (state[0] or {}) | state[1]).items():
+            setattr(self, name, value.tolist() if isinstance(value, array) else value)
 
 
 def token_owners(episodes: Sequence[Episode]) -> Tensor:

@@ -1,26 +1,30 @@
 """A language model as a policy: episodes in, log-probabilities of the chosen tokens out.
 
-Shapes: N tokens chosen in all the episodes, n in one micro-batch.
+Shapes: N tokens chosen in all the episodes, n in one micro-batch, V tokens in the vocabulary.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from common import ranks
+from common import _fast, ranks
 from common.chat.tokenizer import Tokenizer
-from common.episodes import Episode
-from common.models import loader, lora, patches
-from common.models.loader import Source
-from common.models.packing import Batch
+from common.console import say
+from common.episodes import Episode, Prompt
+from common.errors import require
+from common.kernels import logprobs
+from common.models import batches, loader, lora, patches
+from common.models.batches import Batch
+from common.models.loader import LogitTransform, Source
 from common.models.settings import Settings
-from common.models.weights import Weights
-from common.sampling.paths import choose_path
+from common.models.staging import StagedModel
+from common.sampling.probe import choose_path
 
 
 class Scorer(Protocol):
@@ -29,63 +33,110 @@ class Scorer(Protocol):
 
 
 class Policy(nn.Module):
-    """The module to wrap in DDP or FSDP: the output layer runs inside its forward pass."""
+    """The module to wrap in DDP or FSDP. `policy.model` is the transformers model inside it."""
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings, source: Source | None = None) -> None:
         """Loads the tokenizer's model for training or, if there is a `source`, that model frozen."""
         super().__init__()
         frozen = source is not None
-        self.source = source or tokenizer.source
+        self.source = source = source or tokenizer.source
         self.tokenizer, self.settings = tokenizer, settings
         self.dtype = ranks.compute_dtype(settings.precision)
+        self.budget = settings.budget  # the most tokens in a micro-batch
+        self._versions: list[int] | None = [] if frozen else None  # of the weights, while they must not change
 
-        self._weights = Weights(self.source, settings, frozen)
-        self.model, self.save_adapter = self._weights.model, self._weights.save_adapter
-        self._stack = [loader.decoder_layers(self.model)]  # in a list, or its weights would get a second name
+        # 1. Load the stock model in float32, with any adapter. A large one gets most of its layers in step 3.
+        lora.check(source, settings.lora_rank)
+        settings.check_model(source, frozen)
+        self._staged = StagedModel(source) if settings.loads_by_layer(source, frozen) else None
+        four_bit = self.dtype if settings.load_in_4bit else None
+        self.model = self._staged.model if self._staged else loader.load(source, four_bit)
+        adapted = lora.attach(self.model, source, settings.lora_rank, settings.lora_alpha, settings.lora_targets)
+        self.save_adapter = adapted.save_pretrained if adapted else None
+        self._fingerprint = "" if self._staged else loader.fingerprint(self.model, new_adapter=not source.adapter)
+        layers = loader.decoder_layers(self.model)
+        self._layers_name = next((name for name, module in self.model.named_modules() if module is layers), None)
         if frozen:
             self.requires_grad_(False)
 
-        path = choose_path(self.model, self.source, tokenizer, settings, frozen)
-        self._pass = path.forward
-        self.budget, self.reading_budget = path.budget, path.reading_budget
-        self.fast, self.block_sparse, self.cached = path.forward.packed, path.block_sparse, path.cached
-        self.cache_bytes = path.cache_elements * self.dtype.itemsize  # for a token
+        # 2. Try it on a few tokens, to learn how it can be run.
+        self.fast, self._head_types, self.sampler = choose_path(self.model, source, tokenizer, settings, frozen)
 
-        self._weights.settle()
-        if not frozen:
-            self.sampler = path.make_sampler(self.model, self.dtype)
-        checkpointed = settings.activation_checkpointing and not frozen
-        patches.wrap_blocks(self.blocks(), settings.compile and self.fast, checkpointed)
+        # 3. Make the changes that the flags ask for.
+        if self._staged:
+            self._staged.forget_borrowed()
+        patches.use_precision(self.model, layers, self.dtype, shrink=frozen or bool(settings.lora_rank))
+        for block in () if settings.sharded else self.blocks():
+            self.loaded(block)
+        patches.wrap_blocks(self.blocks(), settings.compile and self.fast, settings.activation_checkpointing)
 
-    def loaded(self, block: nn.Module) -> nn.Module:
-        """The block with its weights. Under `settings.sharded` they are read only now, and should be sharded next."""
-        return self._weights.fill(block)
+    def forward(self, batch: Batch, logits: bool = False) -> Any:
+        """The log-probabilities [n] of the batch's chosen tokens, and the entropies [n] there.
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint()
-
-    def micro_batches(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> list[Batch]:
-        """This rank's passes over the episodes numbered `which` (by default all). Every rank gets as many."""
-        budget = self.budget if torch.is_grad_enabled() else self.reading_budget
-        return self._pass.micro_batches(episodes, range(len(episodes)) if which is None else which, budget)
-
-    def forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """The log-probabilities [n] of the batch's chosen tokens, and the entropies [n] there."""
-        return self.predict(batch)[:2]
+        With `logits`, it returns the logits [n, V] instead, in float32 and not yet divided by the temperature.
+        """
+        return self._logits_and_hidden(batch)[0] if logits else self.predict(batch)[:2]
 
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities [n], entropies [n] and hidden states [n, hidden]. Call it inside `forward`."""
-        with self.autocast():
-            return self._pass.predict(batch, self.settings.temperature, self.hidden_states)
+        """Log-probabilities [n], entropies [n] and hidden states [n, hidden]. Call it only inside `forward`."""
+        head, temperature = self.model.get_output_embeddings(), self.settings.temperature
+        if type(head) not in self._head_types or patches.is_changed(head) or patches.is_changed(self.model):
+            logits, hidden = self._logits_and_hidden(batch)  # only the model knows how it makes its logits
+            return *logprobs.from_logits(logits / temperature, batch.targets), hidden
+        hidden = self.hidden_states(batch)
+        # log_softmax(head(hidden) / temperature) at the targets, computed without holding [n, V] in memory.
+        options = vars(LogitTransform.of(self.model)) | {"temperature": temperature}
+        options["matmul"] = getattr(head, "matmul", nn.functional.linear)
+        return *logprobs.from_hidden(hidden.to(self.dtype), head.weight, head.bias, batch.targets, **options), hidden
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """[n, hidden] at the positions that predict the chosen tokens. Call it inside `forward`."""
+        """[n, hidden] at the positions that predict the chosen tokens. Call it only inside `forward`."""
+        inputs, predictors = self._inputs(batch)
+        with self.autocast(), batches.at_output_layer(self.model, predictors) as hidden:
+            self.model(**inputs, use_cache=False)
+        return hidden[-1]
+
+    def _logits_and_hidden(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with self.autocast():
-            return self._pass.hidden_states(batch)
+            return batches.logits_and_hidden(self.model, *self._inputs(batch))
+
+    def _inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
+        if ("layout" in batch.inputs) != self.fast:  # the batch is from a model that takes the other path
+            batch = self._batch(batch.episodes, [])
+        images = batches.image_inputs(self.model, self.tokenizer, batch.episodes, batch.inputs["input_ids"])
+        return batch.inputs | images, batch.predictors
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(ranks.device().type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def micro_batches(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> list[Batch]:
+        """This rank's batches of the episodes numbered `which` (by default all). Every rank gets as many."""
+        numbers, world = list(range(len(episodes)) if which is None else which), ranks.world_size()
+        encoder = self.source.kind == "encoder-decoder"
+        parts = batches.plan([episodes[i] for i in numbers], self.budget, world, self.fast, encoder)
+        starts = [0, *accumulate(episode.length for episode in episodes)]
+        filler = Episode(Prompt([0, 0]), ids=[0], chosen=[False])  # a rank with nothing to do must still take part
+        mine = []
+        for part in parts[ranks.rank() :: world]:
+            members = [numbers[j] for j in part]
+            index = [place for i in members for place in range(starts[i], starts[i + 1])]
+            mine.append(self._batch([episodes[i] for i in members] or [filler], index))
+        return mine
+
+    def _batch(self, episodes: Sequence[Episode], index: list[int]) -> Batch:
+        if self.fast:
+            inputs, predictors = _fast.load("packing").inputs(episodes)
+        else:
+            inputs, predictors = batches.pad(episodes, batches.decoder_start(self.model))
+        device = ranks.device()
+        return Batch(
+            episodes=episodes,
+            inputs={name: x.to(device) if isinstance(x, Tensor) else x for name, x in inputs.items()},
+            predictors=predictors.to(device),
+            targets=torch.tensor([token for e in episodes for token in e.chosen_ids], dtype=torch.long, device=device),
+            sampler_logps=torch.tensor([logp for e in episodes for logp in e.sampler_logps], device=device),
+            index=torch.tensor(index, dtype=torch.long, device=device),
+        )
 
     @torch.no_grad()
     def read(
@@ -95,33 +146,63 @@ class Policy(nn.Module):
 
         Episodes outside `which` get `settings.unread_value`, which `Settings.from_flags` makes NaN.
         """
-        batches = self.micro_batches(episodes, which)
-        mine = torch.cat([torch.stack(self(batch, **options)) for batch in batches], dim=1)  # [outputs, my tokens]
-        flat = mine.new_zeros(len(mine) + 1, sum(episode.length for episode in episodes))  # [outputs + 1, N]
-        index = torch.cat([batch.index for batch in batches])
-        flat[:-1, index] = mine
+        mine = self.micro_batches(episodes, which)
+        values = torch.cat([torch.stack(self(batch, **options)) for batch in mine], dim=1)  # [outputs, my tokens]
+        flat = values.new_zeros(len(values) + 1, sum(episode.length for episode in episodes))  # [outputs + 1, N]
+        index = torch.cat([batch.index for batch in mine])
+        flat[:-1, index] = values
         flat[-1, index] = 1
         *outputs, was_read = ranks.add_up(flat)
+        self._warn_of_writes()
         return tuple(output.where(was_read > 0, self.settings.unread_value) for output in outputs)
 
     def log_probs(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> Tensor:
         return self.read(episodes, which)[0]
 
-    def reference(self, source: Source | None = None) -> Scorer:
-        """`source`, or else the policy before any training. Under a new adapter, that needs no second model."""
+    def reference(self, source: Source | None = None, moving: bool = False) -> Scorer:
+        """`source`, or else the policy before any training. Under a new adapter, that needs no second model.
+
+        A `moving` reference is one that you will write to: a second `Policy` with this one's keys and float32 weights.
+        """
+        if moving:
+            require(source is None, "A moving reference starts as the policy. Leave out --reference.")
+            other = Policy(self.tokenizer, self.settings).requires_grad_(False)
+            other.load_state_dict({name: x for name, x in self.named_parameters() if "lora_" in name}, strict=False)
+            return other
         if source is None and self.save_adapter and not self.source.adapter:
             return _AdapterOff(self)
         return self.frozen(source or self.source)
 
     def frozen(self, source: Source) -> "Policy":
-        """Another model that is run like this one and never trained."""
-        settings = replace(self.settings, lora_rank=source.adapter["r"] if source.adapter else 0, lora_targets=())
+        """Another model that is run like this one and never changes."""
+        rank = source.adapter["r"] if source.adapter else 0
+        settings = replace(self.settings, lora_rank=rank, lora_targets=(), activation_checkpointing=False)
         return Policy(self.tokenizer, settings, source)
+
+    def _warn_of_writes(self) -> None:
+        """torch counts the writes to each tensor."""
+        if self._versions is None:
+            return
+        before, self._versions = self._versions, [weight._version for weight in self.parameters()]
+        if before and before != self._versions:
+            fix = "Use `policy.reference(moving=True)`, and pass it to `run.start`."
+            say(f"Warning: a frozen model was changed. Small changes may round away, and a resume undoes all. {fix}")
+            self._versions = None
+
+    def loaded(self, block: nn.Module) -> nn.Module:
+        """The block with its weights. Under `settings.sharded` they are read only now, and should be sharded next."""
+        if self._staged:
+            self._staged.fill(block)
+        return block
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._staged.fingerprint if self._staged else self._fingerprint
 
     @property
     def layers(self) -> nn.ModuleList:
         """The stack of layers that writes the completion."""
-        return self._stack[0]
+        return self.model.get_submodule(self._layers_name) if self._layers_name else nn.ModuleList()
 
     def blocks(self) -> list[nn.Module]:
         """Those layers, an encoder's and any copies included: the units that FSDP shards."""
@@ -143,7 +224,13 @@ class Policy(nn.Module):
 
 @dataclass
 class _AdapterOff:
+    """Under a new LoRA adapter, the reference is the policy with that adapter switched off."""
+
     policy: Policy
+
+    def __call__(self, batch: Batch, **options: Any) -> Any:
+        with torch.no_grad(), lora.switched_off(self.policy):
+            return self.policy(batch, **options)
 
     def log_probs(self, episodes: Sequence[Episode], which: Iterable[int] | None = None) -> Tensor:
         with lora.switched_off(self.policy):

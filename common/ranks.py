@@ -1,11 +1,9 @@
 """The processes of a run. Without a process group, every function here acts as on a single rank."""
 
-import gc
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -23,7 +21,7 @@ T = TypeVar("T")
 # Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
 TIMEOUT = timedelta(hours=2)
 
-REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see run/rehearsal.py
+REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see fast/rehearsal.py
 REHEARSAL_DEVICE = torch.device("cpu", 0)
 if REHEARSAL:  # Triton reads its switch when transformers imports it, which is after this module
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -115,24 +113,11 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Thousands of new objects set off collections that walk the whole process, and find nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def gather(items: list[T] | None) -> list[T]:
-    """Every rank's items in rank order, on every rank. A rank that was interrupted passes None, and so are all."""
+    """Every rank's items in rank order, on every rank. If any rank passes None, every rank raises Interrupted."""
     lists: list[Any] = [items] * world_size()
     if world_size() > 1:
-        with _no_garbage_collection():
-            dist.all_gather_object(lists, items)
+        dist.all_gather_object(lists, items)
     if None in lists:
         raise Interrupted(shared=True)
     return [item for theirs in lists for item in theirs]

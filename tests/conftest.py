@@ -20,8 +20,10 @@ from support import function  # noqa: E402
 from benchmark import tiny  # noqa: E402
 from benchmark.runs import write_jsonl  # noqa: E402
 from common import ranks  # noqa: E402
-from common.fast import rehearsal  # noqa: E402
+from common.fast import attention, rehearsal  # noqa: E402
 from common.fast.cpu import linear, native  # noqa: E402
+from common.kernels import logprobs  # noqa: E402
+from common.kernels.trial import Trial  # noqa: E402
 
 torch.set_num_threads(1)  # tiny models gain nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # and the processes that tests start must round the same
@@ -43,8 +45,11 @@ def gpu(monkeypatch):
     monkeypatch.setattr(ranks, "REHEARSAL", True)
     monkeypatch.setattr(linear, "ENABLED", False)
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    monkeypatch.setattr(attention, "FLEX", Trial(attention.FLEX.fallback))
+    logprobs.tile_functions.cache_clear()
     with rehearsal.stand_in():
         yield
+    logprobs.tile_functions.cache_clear()
 
 
 @pytest.fixture(scope="session")

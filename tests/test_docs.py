@@ -32,10 +32,7 @@ COMMANDS = [found for text in PAGES.values() for found in commands(text)]
 def test_every_flag_in_the_docs_exists():
     modules = [
         *SCRIPTS,
-        *(
-            f"benchmark.{name}"
-            for name in ("speed", "studies", "sampler", "size", "plot", "logprobs", "learning", "gpu.__main__")
-        ),
+        *(f"benchmark.{name}" for name in ("speed", "sampler", "size", "plot", "logprobs", "learning", "gpu.__main__")),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
     known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in fields if field.type is bool}

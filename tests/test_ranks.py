@@ -207,7 +207,7 @@ def test_qlora_on_two_ranks(runs):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_reference_stored_in_half_the_room_gives_the_same_run(runs, mode):
+def test_a_checkpoint_in_bfloat16_is_its_own_exact_reference(runs, mode):
     flags = runs[f"halved-{mode}"]
     assert metrics(flags["output_dir"])[0]["kl"] == 0
     assert_naive_gradient("rloo", flags)

@@ -53,7 +53,7 @@ def test_every_name_and_argument_is_where_it_was(pinned):
     ("old", "new"),
     [
         ("common.linear.ENABLED", "common.fast.cpu.linear.ENABLED"),
-        ("common.linear.reroute", "common.models.patches.reroute"),
+        ("common.linear.reroute", "common.fast.patches.reroute"),
         ("common.models.load", "common.models.loader.load"),
     ],
 )

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import tyro
@@ -19,10 +19,10 @@ import tyro
 from benchmark.measure import ROOT, machine
 from common import ranks
 from common.console import printable
+from common.run.cli import unusable_gpu
 
 Stage = Literal["kernels", "scripts", "learning", "speed"]
-TIME_LIMITS: dict[Stage, float] = {"kernels": 100, "scripts": 210, "learning": 50, "speed": 220}  # on a GPU
-REHEARSAL_TIME_LIMIT = 900
+TIME_LIMIT = 900  # seconds for a stage: it is there to end a hang, and a slow card must still pass
 NOT_REHEARSED = [
     "Triton's kernels as compiled code: its interpreter ran them, if it is installed",
     "the paged attention kernel in all but the smallest passes of the scripts: plain torch stood in, for speed",
@@ -40,23 +40,22 @@ class Args:
     """Check plainrl on this machine's GPUs. Without one, rehearse the same checks on the CPU."""
 
     results: Path = Path("runs/gpu")  # gets gpu.json and each stage's log
-    stages: tuple[Stage, ...] = tuple(TIME_LIMITS)
+    stages: tuple[Stage, ...] = get_args(Stage)
     only: tuple[str, ...] = ()  # run only the checks whose names hold one of these
-    time_limit: float | None = None  # seconds for each stage; by default under ten minutes in all on a GPU
+    time_limit: float = TIME_LIMIT  # seconds for each stage
 
 
 def run_stage(stage: Stage, args: Args, rehearsal: bool) -> dict[str, Any]:
-    limit = args.time_limit or (REHEARSAL_TIME_LIMIT if rehearsal else TIME_LIMITS[stage])
     env = os.environ | {"HF_HUB_OFFLINE": "1", "PLAINRL_REHEARSAL": str(int(rehearsal)), "TRITON_INTERPRET": "0"}
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, (args.results / f"{stage}.log").open("w") as log:
         command = [sys.executable, "-u", "-m", "benchmark.gpu.stage", stage, scratch, *args.only]
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0)
         try:
-            code = process.wait(limit)
+            code = process.wait(args.time_limit)
             error = f"its process ended with status {code}" if code else None
         except subprocess.TimeoutExpired:
-            error = f"it passed its limit of {limit:g} seconds (--time-limit)"
+            error = f"it passed its limit of {args.time_limit:g} seconds (--time-limit)"
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it started
@@ -84,6 +83,8 @@ def table(report: dict[str, Any]) -> str:
 
 
 def main(args: Args) -> None:
+    if problem := unusable_gpu():
+        sys.exit(f"error: {problem}")
     rehearsal = ranks.REHEARSAL or not torch.cuda.is_available()
     facts = machine() | {"torch": str(torch.__version__), "gpus": torch.cuda.device_count()}
     for name in ("triton", "peft", "trl"):

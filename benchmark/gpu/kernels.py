@@ -9,17 +9,18 @@ from typing import Any
 from unittest import SkipTest
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmark.gpu.pages import Pages
-from benchmark.gpu.stage import EXPECT_TRITON
+from benchmark.gpu.stage import EXPECT_TRITON, skip_without
 from benchmark.gpu.watch import relative_error
 from common import ranks
 from common.errors import require
 from common.fast import graphs
 from common.fast.attention import PackedLayout
+from common.fast.packing import merge
 from common.kernels import logprobs
-from common.models.packing import merge
+from common.kernels.trial import Trial
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 
@@ -39,6 +40,7 @@ def _compare(
     ours: Callable[..., Tensor], exact: Callable[..., Tensor], inputs: Sequence[Tensor], precision: str, figures: dict
 ) -> None:
     """`exact` gets the same rounded values as `ours`, in float64."""
+    skip_without(precision)
     rounded = [x.to(ranks.device(), getattr(torch, precision)).requires_grad_() for x in inputs]
     wide = [x.detach().double().requires_grad_() for x in rounded]
     actual, expected = ours(*rounded), exact(*wide)
@@ -85,7 +87,8 @@ def attention(
 
     def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return PackedLayout(ends, ranks.device(), sparse).attend(nn.Module(), q, k, v, 1 / 8, cap, window, sinks)
+        layout = PackedLayout(ends, ranks.device())
+        return (layout._sparse if sparse else layout._plain)(q, k, v, 1 / 8, cap, window, sinks)
 
     def exact(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, dim=2)) / 8
@@ -98,6 +101,7 @@ def attention(
 
 
 def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
+    skip_without(precision)
     attend, dtype = _triton("fast.triton.paged").attend, getattr(torch, precision)
     # Few sequences are split among programs, and many are not.
     batches = [[70, 1], [33, 16, 2, 5]] if ranks.REHEARSAL else [[3000, 1], list(range(1, 600))]
@@ -110,6 +114,7 @@ def paged_attention(precision: str, _: Path, figures: dict[str, Any]) -> None:
 
 
 def pointwise(precision: str, _: Path, figures: dict[str, Any]) -> None:
+    skip_without(precision)
     kernels = _triton("fast.triton.pointwise")
     torch.manual_seed(0)
 
@@ -148,7 +153,7 @@ def graph(_: Path, figures: dict[str, Any]) -> None:
     """A step that reads the device from the host falls back, and the next capture still works."""
     x = torch.ones(4, device=ranks.device())
     reading, plain = (lambda: x * x.sum().item()), (lambda: x * x.sum())
-    steps = [graphs.replayable(step, nn.Module()) for step in (reading, plain)]
+    steps = [graphs.replayable(step, Trial("No graph")) for step in (reading, plain)]
     require(steps[0] is reading, "a step with a host read was captured")
     require(steps[1] is not plain, "a plain step was not captured")
     x.fill_(2)

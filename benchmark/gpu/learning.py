@@ -1,4 +1,4 @@
-"""A tiny model from random weights learns, in bfloat16, to answer with digits."""
+"""A tiny model from random weights learns to answer with digits."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ def digits(folder: Path, figures: dict[str, Any]) -> None:
         eval_dataset=write_jsonl(folder / "held_out.jsonl", rows[60:]),
         reward=f"{workloads.__file__}:digits",
         output_dir=str(folder / "run"),
-        precision="bfloat16",
+        precision="auto",
         steps=20,
         prompts_per_step=5,
         group_size=6,

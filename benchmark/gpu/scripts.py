@@ -2,9 +2,8 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 import transformers
 
 from benchmark import naive, tiny, tiny_configs, workloads
-from benchmark.gpu.stage import EXPECT_TRITON, as_a_rank
+from benchmark.gpu.stage import EXPECT_TRITON, as_a_rank, best_precision, skip_without
 from benchmark.gpu.watch import Operations, relative_error
 from benchmark.measure import free_port
 from benchmark.runs import Row, gradient, metrics, train, weights, write_jsonl
@@ -24,9 +23,10 @@ from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
-from common.fast import graphs
-from common.fast.attention import PackedLayout
+from common.fast import attention
+from common.fast.engine import Engine
 from common.kernels import logprobs
+from common.kernels.trial import Trial
 from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.rewards.reward_model import RewardModel
@@ -47,7 +47,7 @@ def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **m
         "model": tiny.build(kind, folder / "start", **SHAPE),
         "dataset": write_jsonl(folder / "rows.jsonl", rows),
         "output_dir": str(folder / "run"),
-        "precision": "bfloat16",
+        "precision": best_precision(),
         "steps": 2,
         "prompts_per_step": prompts,
         "kl_coef": 0.02 if script == "gpo" else 0.3,  # GPO's own term is small, and the KL's must not hide it
@@ -63,48 +63,26 @@ def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **m
 
 @contextmanager
 def _no_fallback(flags: Row) -> Iterator[None]:
-    """Require that the steps call each kernel that the flags promise. Calls in the start-up's trials do not count."""
-    fast = flags.get("fast_path", True)
-    promised: list[tuple[Any, str]] = [(PackedLayout, "_sparse")] if fast else []
-    if fast and EXPECT_TRITON:
-        from common.kernels import triton_logprobs as kernels
-
-        promised += [(kernels, "tile_stats"), (kernels, "tile_gradient")]
-    if graphed := fast and EXPECT_TRITON and "max_new_tokens" in flags:
-        promised.append((torch.cuda.CUDAGraph, "replay"))
-    calls: Counter[str] = Counter()
+    """Require that the run uses each kernel that the flags promise, and that none of them fails its trial."""
     policies: list[Policy] = []
-    start = Run.start
+    start, flex = Run.start, Trial(attention.FLEX.fallback)
 
-    def counting(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*inputs: Any) -> Any:
-            calls[name] += 1
-            return function(*inputs)
-
-        return counted
-
-    def checked_start(run: Run, policy: Policy, *rest: Any, **carried: Any) -> int:
-        require(policy.fast == fast, "the model fell back to the padded path")
-        require(policy.cached, "the model fell back to sampling without a cache")
-        logprobs.tile_functions.cache_clear()  # it may hold the kernels of an earlier check
-        logprobs.tile_functions("cuda")
-        calls.clear()
+    def noting_start(run: Run, policy: Policy, *rest: Any, **carried: Any) -> int:
         policies.append(policy)
         return start(run, policy, *rest, **carried)
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(Run, "start", checked_start))
-        for owner, name in promised:
-            stack.enter_context(patch.object(owner, name, counting(name, getattr(owner, name))))
+    with patch.object(Run, "start", noting_start), patch.object(attention, "FLEX", flex):
         yield
-    if graphed:
-        engine: Any = policies[0].sampler
-        require(engine.kernels.state == "triton", "sampling fell back from its Triton kernels")
-        # A capture that is then refused has been replayed once too.
-        require(engine.model not in graphs.REFUSED, "sampling fell back from its CUDA graph")
-    called = ranks.gather(list(calls))
-    missing = [name for _, name in promised if name not in called]
-    require(not missing, f"the run fell back, and never called {', '.join(missing)}")
+    (policy,) = policies
+    require(policy.fast == flags.get("fast_path", True), "the model fell back to the padded path")
+    trials = {"FlexAttention": flex} if policy.fast else {}
+    if EXPECT_TRITON:
+        kernel = logprobs.tile_functions("cuda", policy.dtype, False)[0]
+        require(kernel is not logprobs.tile_stats, "the run fell back from the log-probabilities' kernels")
+        if isinstance(policy.sampler, Engine) and "max_new_tokens" in flags:
+            trials |= {"the sampler's kernels": policy.sampler.kernels, "its CUDA graph": policy.sampler.graphs}
+    for name, trial in trials.items():
+        require(trial.passing and any(ranks.gather([bool(trial.checked)])), f"the run fell back from {name}")
 
 
 def _train_and_resume(script: str, flags: Row) -> None:
@@ -152,6 +130,7 @@ def one_rank(script: str, folder: Path, figures: dict[str, Any], **options: Any)
 
 
 def reward_model(folder: Path, figures: dict[str, Any]) -> None:
+    skip_without("bfloat16")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**tiny_configs.ATTENTION, num_labels=1)
     transformers.LlamaForSequenceClassification(config).save_pretrained(folder / "judge")
@@ -169,6 +148,7 @@ def reward_model(folder: Path, figures: dict[str, Any]) -> None:
 
 def experts(folder: Path, figures: dict[str, Any]) -> None:
     """Only the type of the products: rounding sends some tokens to other experts than the naive pass does."""
+    skip_without("bfloat16")
     tokenizer = Tokenizer(Source(tiny.build("mixtral", folder, **SHAPE)))
     policy = Policy(tokenizer, Settings(longest=30, precision="bfloat16"))
     reference = policy.frozen(tokenizer.source).to(ranks.device())

@@ -15,24 +15,26 @@ import torch
 
 import grpo
 from benchmark import measure, random_model, workloads
-from benchmark.gpu.stage import EXPECT_TRITON
+from benchmark.gpu.stage import EXPECT_TRITON, best_precision
 from benchmark.gpu.watch import Operations
 from benchmark.runs import Row, read_jsonl, train, write_jsonl
-from benchmark.speed import matmul_limit
 from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import require
 from common.fast import graphs, rehearsal
+from common.fast.engine import Engine
 from common.models.loader import Source
 from common.policy import Policy, Settings
+from common.run.memory import GIB, device_bytes
 
-SHAPES = ("qwen2.5-0.5b", "qwen3-1.7b")
+STEP_GIB = {"qwen2.5-0.5b": 12, "qwen3-1.7b": 38}  # the least card for a step, by the count of `show_memory`
+SHAPES = tuple(STEP_GIB)
 TIMED = not ranks.REHEARSAL
 GROUP = 8
 ROWS = (8, 64, 256)
 # Decoding alone: tokens in a prompt, and tokens decoded.
-PROMPT_TOKENS, DECODED = (512, 64) if TIMED else (8, 1)
+PROMPT_TOKENS, DECODED = (512, 256) if TIMED else (8, 1)
 # A whole step: prompts, words in each, and new tokens.
 PROMPTS, WORDS, NEW_TOKENS = (16, 100, 256) if TIMED else (1, 8, 3)
 TRL_MICRO_BATCH = 16 if TIMED else 8
@@ -66,12 +68,18 @@ def _bandwidth() -> float:
     return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source)) for _ in range(10))
 
 
+def matmul_limit() -> float:
+    """FLOP/s in the best of ten large matmuls, in the compute type."""
+    a, b = torch.randn(2, 8192, 8192, device=ranks.device(), dtype=ranks.compute_dtype("auto"))
+    return 2 * 8192**3 / min(_seconds(lambda: a @ b) for _ in range(10))
+
+
 def _least_bytes(policy: Policy, rows: int) -> float:
-    """What a decode step must read, in bfloat16: the weights, each prompt's cache once, and each row's own."""
+    """What a decode step must read: the weights, each prompt's cache once, and each row's own."""
     config = policy.source.config
     cached_tokens = rows / GROUP * PROMPT_TOKENS + rows * DECODED / 2
     keys_and_values = 2 * cached_tokens * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return 2 * (sum(weight.numel() for weight in policy.parameters()) + keys_and_values)
+    return policy.dtype.itemsize * (sum(weight.numel() for weight in policy.parameters()) + keys_and_values)
 
 
 def _sample(policy: Policy, rows: int, new_tokens: int) -> None:
@@ -101,15 +109,20 @@ def _count_decoding(policy: Policy, figures: dict[str, Any]) -> None:
     figures |= {"launches_outside": whole[0] - prefill[0], "host_reads_a_token": whole[1] - prefill[1]}
 
 
-def _time_decoding(policy: Policy, figures: dict[str, Any]) -> None:
-    start = time.perf_counter()
+def _rollout(policy: Policy, rows: int, new_tokens: int) -> None:
     with policy.sampler.current_weights():
-        for rows in ROWS:
-            prefill, whole = (partial(_sample, policy, rows, tokens) for tokens in (1, 1 + DECODED))
-            whole()  # compiles, sizes the cache and captures
-            figures.setdefault("startup_seconds", time.perf_counter() - start)
-            figures[f"ms_at_{rows}_rows"] = 1000 * (_seconds(whole) - _seconds(prefill)) / DECODED
-            figures[f"floor_at_{rows}_rows"] = 1000 * _least_bytes(policy, rows) / _bandwidth()
+        _sample(policy, rows, new_tokens)
+
+
+def _time_decoding(policy: Policy, figures: dict[str, Any]) -> None:
+    """Each timing is a rollout of its own, so it captures its graphs as a step's rollout does."""
+    start = time.perf_counter()
+    for rows in ROWS:
+        _rollout(policy, rows, 3)  # compiles and checks the kernels
+        figures.setdefault("startup_seconds", time.perf_counter() - start)
+        prefill, whole = (_seconds(partial(_rollout, policy, rows, tokens)) for tokens in (1, 1 + DECODED))
+        figures[f"ms_at_{rows}_rows"] = 1000 * (whole - prefill) / DECODED
+        figures[f"floor_at_{rows}_rows"] = 1000 * _least_bytes(policy, rows) / _bandwidth()
 
 
 def decoding(shape: str, folder: Path, figures: dict[str, Any], lora_rank: int = 0) -> None:
@@ -118,11 +131,13 @@ def decoding(shape: str, folder: Path, figures: dict[str, Any], lora_rank: int =
         raise SkipTest("needs Triton, and for LoRA the peft extra")
     tokenizer = Tokenizer(Source(_model(shape, folder.parent)))
     tokenizer.stop_ids = []  # every row runs to the end
-    settings = Settings(longest=PROMPT_TOKENS + DECODED + 1, precision="bfloat16", lora_rank=lora_rank)
+    settings = Settings(longest=PROMPT_TOKENS + DECODED + 1, precision=best_precision(), lora_rank=lora_rank)
     policy = Policy(tokenizer, settings).to(ranks.device())
-    require(policy.fast and policy.block_sparse, "the model fell back to a slower path")
+    engine = policy.sampler
+    require(isinstance(engine, Engine), "the model fell back to the padded path")
+    assert isinstance(engine, Engine)
     (_time_decoding if TIMED else _count_decoding)(policy, figures)
-    require(policy.sampler.model in graphs.CAPTURED - graphs.REFUSED, "sampling fell back from its CUDA graph")
+    require(engine.graphs.passing and engine.graphs.checked, "sampling fell back from its CUDA graph")
 
 
 def _step_flags(shape: str, folder: Path) -> Row:
@@ -141,7 +156,13 @@ def _step_figures(row: Row) -> Row:
     return figures
 
 
-def step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
+def _skip_if_too_large(shape: str) -> None:
+    if TIMED and device_bytes() < STEP_GIB[shape] * GIB:
+        raise SkipTest(f"training all of {shape} needs a card of {STEP_GIB[shape]} GiB")
+
+
+def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = False) -> None:
+    _skip_if_too_large(shape)
     flops: list[int] = []  # of each step's linear layers, forward and backward
     micro_batches = Policy.micro_batches
 
@@ -152,7 +173,7 @@ def step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
         flops.append(sum(6 * (b.inputs["input_ids"].numel() * body + len(b.targets) * head) for b in batches))
         return batches
 
-    flags = _step_flags(shape, folder) | {"reward": f"{workloads.__file__}:varied", "precision": "bfloat16"}
+    flags = _step_flags(shape, folder) | {"reward": f"{workloads.__file__}:varied", "compile": compiled}
     # Writing the checkpoint and the export would take longer than the steps.
     with (
         patch("common.run.checkpoints.save"),
@@ -172,10 +193,13 @@ def step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
 def trl_step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
     if not find_spec("trl"):
         raise SkipTest("TRL is not installed")
+    if TIMED and (device_bytes() < 2 * STEP_GIB[shape] * GIB or best_precision() != "bfloat16"):
+        raise SkipTest(f"TRL's step is set up for bfloat16 and a card of {2 * STEP_GIB[shape]} GiB")
     words = measure.flags(script="grpo", reward="varied", micro_batch=TRL_MICRO_BATCH, **_step_flags(shape, folder))
     figures |= _step_figures(measure.train(["-m", "benchmark.trl_peer", *words])["rows"][-1])
 
 
-MEASURES = {"decoding": decoding, "a step": step, "TRL's step": trl_step}
+MEASURES: dict[str, Any] = {"decoding": decoding, "a step": step, "a step with --compile": partial(step, compiled=True)}
+MEASURES["TRL's step"] = trl_step
 CHECKS = {f"{name}, {shape}": partial(MEASURES[name], shape) for name, shape in product(MEASURES, SHAPES)}
 CHECKS[f"decoding with LoRA, {SHAPES[0]}"] = partial(decoding, SHAPES[0], lora_rank=16)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import SkipTest
 
 import torch
@@ -29,6 +29,16 @@ from common.run import files
 EXPECT_TRITON = not ranks.REHEARSAL or find_spec("triton") is not None
 
 Check = Callable[[Path, dict[str, Any]], None]
+
+
+def best_precision() -> Literal["float32", "bfloat16"]:
+    """What `--precision auto` means on this card."""
+    return "bfloat16" if ranks.compute_dtype("auto") == torch.bfloat16 else "float32"
+
+
+def skip_without(precision: str) -> None:
+    if precision not in ("float32", best_precision()):
+        raise SkipTest(f"this card has no {precision}")
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from common.run.metrics import Meter
 
 T = TypeVar("T")
 
-# `common.NAME` is the very same module as `common.PACKAGE.NAME`.
+# `common.NAME` is the very same module as `common.PACKAGE.NAME`. `OLD=NEW` is a name that changed.
 MOVED_MODULES = {
     "chat": "environment tokenizer user_code",
     "data": "builtin_tasks columns groups readers",
@@ -33,12 +33,12 @@ MOVED_MODULES = {
     "run": "checkpoints cli export files logs metrics",
     "kernels": "logprobs",
     "fast": "attention",
-    "fast.cpu": "heap linear native panels pointwise",
-    "models": "lora packing padded planning",
+    "fast.cpu": "heap linear native panels",
+    "models": "lora packing=batches padded=batches planning=batches",
     "sampling": "probe sampler",
-    "_released": "decoding",
+    "_released": "decoding pointwise=cut",
 }
-# (the module that had the names, the one that has them now): the names. `OLD=NEW` is a name that changed.
+# (the module that had the names, the one that has them now): the names.
 MOVED_NAMES = {
     ("answers", "rewards.answers"): "is_doubtful=matches_only_as_text",
     ("answers", "rewards.arithmetic"): "MAX_EXPRESSION_CHARS arithmetic",
@@ -52,19 +52,27 @@ MOVED_NAMES = {
     ("run", "_released"): "FIXED_FLAGS",
     ("run", "run.lifecycle"): "OWN_FILES Run",
     ("kernels", "kernels.triton_logprobs"): "BLOCK gradient_kernel stats_kernel tile_gradient tile_stats",
-    ("attention", "models.patches"): "install",
-    ("linear", "models.patches"): "halve_weights reroute",
-    ("pointwise", "models.patches"): "fuse",
-    ("padded", "sampling.padded_decoding"): "CACHE_NAMES PaddedDecoder",
+    ("attention", "fast.patches"): "install",
+    ("linear", "fast.patches"): "reroute",
+    ("linear", "_released.cut"): "HalvedLinear halve_weights",
+    ("packing", "fast.packing"): "Tree merge pack shared_length",
+    ("padded", "sampling.other_models"): "CACHE_NAMES PaddedDecoder",
     ("planning", "_released"): "Growth",
-    ("policy", "sampling.paths"): "DEFAULT_ROOM READING_ROOM",
+    ("policy", "_released"): "READING_ROOM",
+    ("policy", "models.settings"): "DEFAULT_ROOM",
     ("models", "models.loader"): "Kind LOADERS LogitTransform Source decoder_layers fingerprint load loading",
-    ("probe", "fast.sparse_probe"): "block_sparse_problem",
+    ("probe", "fast.path"): "WINDOW_SETTINGS",
+    ("probe", "_released.cut"): "block_sparse_problem",
     ("sampling", "sampling.draws"): "draw random_numbers",
 }
-HOMES = {f"common.{name}": f"common.{home}.{name}" for home, names in MOVED_MODULES.items() for name in names.split()}
+HOMES = {
+    f"common.{name.partition('=')[0]}": f"common.{home}.{name.rpartition('=')[2]}"
+    for home, names in MOVED_MODULES.items()
+    for name in names.split()
+}
 
 Growth = Callable[[int, int], int]
+READING_ROOM = 2048  # it has no effect: batches have one size, with or without a gradient
 
 # A released script's flags carry no ranges, so those of its loop are checked by name.
 NON_NEGATIVE = {"steps", "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "top_k", "seed"}

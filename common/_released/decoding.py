@@ -15,7 +15,7 @@ from common.fast.cache import KVCache, Prefill
 from common.fast.engine import Lockstep
 from common.fast.runner import Runner, forward
 from common.fast.scheduler import Prefix
-from common.kernels.trial import Kernels
+from common.kernels.trial import Trial
 from common.models.loader import LogitTransform
 
 LENGTH_BUCKET = 128  # no shape depends on a length any more, so neither this nor `static` has an effect
@@ -62,7 +62,7 @@ def decode_step(
     for (token, length, slot), own in zip(state.tolist(), cache.own_pages, strict=False):
         prefix = cache.prefixes[slot // cache.slots]
         tokens.append(paged.Token(token, length + int(cursor), prefix.gap, array("q", prefix.pages + own)))
-    hidden = forward(model, cache, Kernels(), len(tokens), paged.page_table(tokens).to(state.device))
+    hidden = forward(model, cache, Trial(passing=False), len(tokens), paged.page_table(tokens).to(state.device))
     return transform(model.get_output_embeddings()(hidden))
 
 

@@ -1,1 +1,9 @@
-"""All that only makes a run faster."""
+"""All that only makes a run faster or smaller. `--no-fast-path` imports none of it, and gives the same run.
+
+path.py                       the start-up check that admits a model to the fast path
+packing.py  attention.py      training on one packed row, in which shared prefixes appear once
+engine.py                     the sampler: continuous batching over a paged KV cache
+patches.py                    faster modules in the place of stock ones
+cpu/  triton/                 kernels in C and in Triton
+rehearsal.py  interpreter.py  a CPU that stands in for a GPU, to test all of this
+"""

@@ -5,7 +5,6 @@ each token is followed by all that continues it, up to `ends[token]`. So token q
 when `k <= q < ends[k]`, and k is among the last `window` positions, if the layer has a window.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, Protocol
@@ -17,11 +16,13 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.checkpoint import checkpoint
 
 from common import ranks
-from common.fast.cpu import native
+from common.kernels.trial import Trial
+from common.models.loader import soft_cap
 
 # Queries in one call of the plain kernel. Fewer waste less on masked pairs; a GPU prefers fewer launches.
 QUERY_BLOCK = {"cpu": 64, "cuda": 1024}
 SPARSE_BLOCK = 128  # FlexAttention's
+FLEX = Trial("Attention uses the plain kernel, which is slower")
 
 
 class Layout(Protocol):
@@ -53,10 +54,6 @@ def through_layout(
     return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, softcap, **more), None
 
 
-def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
-    return cap * torch.tanh(scores / cap) if cap else scores
-
-
 def _with_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
     """Attention [1, heads, T, D] whose softmax had these log-sums [1, heads, T], less the share that sinks take."""
     return (output * (log_totals - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
@@ -65,37 +62,6 @@ def _with_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True)
-
-
-class _Native(torch.autograd.Function):
-    """attention.c, on float32 tensors [tokens, heads, D]."""
-
-    @staticmethod
-    def serves(k: Tensor, v: Tensor, cap: float | None) -> bool:
-        return v.is_cpu and v.dtype == torch.float32 and k.shape == v.shape and not cap and bool(native.library())
-
-    @staticmethod
-    def run(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float, grad: Tensor | None) -> tuple[Tensor, Tensor]:
-        (tokens, heads, size), threads = k.shape, torch.get_num_threads()
-        assert len(ends) == len(q) == tokens and q.shape[2] == size and ends.dtype == torch.long
-        shares = min(threads // math.gcd(threads, heads), 8)  # of each head, to keep all threads busy
-        out, grad_kv = torch.zeros_like(q), k.new_zeros(2, 0 if grad is None else shares, *k.shape)
-        sizes = tokens, heads, q.shape[1] // heads, size, shares
-        native.call("attend_packed", q, k, v, ends, grad, out, *grad_kv, *sizes, scale)
-        return out, grad_kv
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor, scale: float) -> Tensor:
-        q, k, v, ends = (x.contiguous() for x in (q, k, v, ends))
-        ctx.save_for_backward(q, k, v, ends)
-        ctx.scale = scale
-        return _Native.run(q, k, v, ends, scale, None)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, ends = ctx.saved_tensors
-        grad_q, grad_kv = _Native.run(q, k, v, ends, ctx.scale, grad.contiguous())
-        return grad_q, *grad_kv.sum(1), None, None
 
 
 class PackedLayout:
@@ -131,9 +97,10 @@ class PackedLayout:
         inputs = q, k, v, scale, cap, window, sinks
         # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
         if self.block_sparse and len(self.ends) > SPARSE_BLOCK:
-            return self._sparse(*inputs)
-        if not window and sinks is None and _Native.serves(k, v, cap):
-            return _Native.apply(*(x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.ends, scale)[None]
+            return FLEX.call("FlexAttention", self._sparse, self._plain, *inputs)
+        return self._plain(*inputs)
+
+    def _plain(self, *inputs: Any) -> Tensor:
         if not torch.is_grad_enabled():
             return self._blockwise(*inputs)
         # Every block has its own copy of the keys it sees. Keeping those would take memory beyond the budget.
@@ -208,6 +175,8 @@ class PackedLayout:
         kernel: Any = _compiled_flex() if ranks.platform(self.device) == "cuda" else flex_attention
         options: dict[str, Any] = {"block_mask": self._block_masks[window], "scale": scale, "enable_gqa": True}
         options["score_mod"] = (lambda score, b, h, q, k: soft_cap(score, cap)) if cap else None
+        if q.is_cuda and torch.cuda.get_device_capability(q.device)[0] < 8:  # a T4 has only 64 KiB of shared memory
+            options["kernel_options"] = {f"BLOCK_{name}": 32 for name in ("M", "N", "M1", "N1", "M2", "N2")}
         # Prefill, scoring and training each need variants. Past the limit, the kernel would silently turn dense.
         # The cap must be a constant: the compiler cannot hand the kernel a float that may vary.
         with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True):

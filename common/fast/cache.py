@@ -11,8 +11,9 @@ from torch import Tensor
 from common.fast import paged
 from common.fast.attention import PackedLayout
 from common.fast.paged import PAGE
+from common.fast.patches import call_triton
 from common.fast.scheduler import Prefix
-from common.kernels.trial import Kernels
+from common.kernels.trial import Trial
 
 
 class KVCache:
@@ -76,7 +77,7 @@ class Decode:
 
     cache: KVCache
     table: Tensor
-    kernels: Kernels
+    trial: Trial
 
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, **more: Any
@@ -84,4 +85,4 @@ class Decode:
         q, k, v = (x.squeeze(2).to(v.dtype) for x in (q, k, v))  # [R, heads, D]
         keys, values = self.cache.layer(module.layer_idx, k, v)
         inputs = q, k, v, keys, values, self.table, scale, cap, more.get("window"), more.get("sinks")
-        return self.kernels.call("paged.attend", paged.attend, *inputs)[:, None]
+        return call_triton(self.trial, "paged.attend", paged.attend, *inputs)[:, None]

@@ -2,31 +2,35 @@
 
 scheduler.py   which rows run, and which pages they hold
 cache.py       the pages
-runner.py      the model's passes
+runner.py      the model's forward passes
 graphs.py      on CUDA, their replay
 """
 
+import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common import interrupts, ranks
-from common.console import say
-from common.episodes import Episode, Prompt
+from common import ranks
+from common.episodes import Episode
 from common.errors import require
+from common.fast import patches
 from common.fast.graphs import upload
 from common.fast.paged import PAGE
 from common.fast.runner import Runner
 from common.fast.scheduler import Prefix, Row
-from common.kernels.trial import Kernels
-from common.models import lora, patches
-from common.sampling.draws import random_stream
+from common.kernels.trial import Trial
+from common.models.loader import decoder_layers
+from common.models.patches import is_changed
+from common.models.settings import Settings
+from common.sampling.draws import FIND_EDGE, nucleus_edge, random_stream
 from common.sampling.sampler import Decoder, Sampler, Step
 
 LOGIT_COPIES = 8  # float32 tensors [rows, V] that a token loop may hold at once, its previous step's included
@@ -76,75 +80,73 @@ class _Turn:
 
 class Engine(Sampler):
     def __init__(
-        self,
-        model: PreTrainedModel,
-        dtype: torch.dtype,
-        *,
-        budget: int,
-        block_sparse: bool,
-        cache_elements: int,
-        longest: int,
-        many_turns: bool,
+        self, model: PreTrainedModel, settings: Settings, cache_elements: int, stops: Callable[[Episode], bool]
     ) -> None:
-        """A token has `cache_elements` in the cache. With `many_turns`, episodes keep their pages between turns."""
-        super().__init__(model, dtype, self._lockstep, pack=True)
-        patches.pin_experts(self.model)
-        self.budget, self.block_sparse, self.longest, self.many_turns = budget, block_sparse, longest, many_turns
-        self.page_bytes = PAGE * cache_elements * dtype.itemsize
-        self.kernels = Kernels()
-        self._on_cuda = self._untried = ranks.platform() == "cuda"
-        self._said_unmerged = False
+        """A token has `cache_elements` in the KV cache."""
+        dtype, self.on_cuda = ranks.compute_dtype(settings.precision), ranks.platform() == "cuda"
+        super().__init__(model, dtype, self._lockstep, pack=True, stops=stops)
+        self.budget, self.many_turns = settings.budget, settings.many_turns
+        self.cache_bytes = cache_elements * dtype.itemsize
+        self.kernels = Trial("Sampling uses plain torch and no CUDA graph", self.on_cuda)
+        self.graphs = Trial("Sampling uses no CUDA graph", self.on_cuda)
         self._kept: tuple[Runner, dict[int, Row]] | None = None  # from the last turn, with rows by `id(episode)`
-        patches.fuse_for_sampling(self.model, self.kernels)
 
     @contextmanager
     def current_weights(self) -> Iterator[None]:
-        with super().current_weights(), lora.merged(self.model) if self._should_merge() else nullcontext():
+        with super().current_weights():
+            if is_changed(self.model):
+                self._say_once("Warning: the fast sampler skips hooks on the whole model. Pass --no-fast-path.")
+            if self.model.config._experts_implementation == "auto":
+                # Otherwise, during a capture before Hopper, transformers copies the experts for each token.
+                self.model.set_experts_implementation("grouped_mm")
+            if self.on_cuda:
+                self._speed_up()
+            outer = FIND_EDGE.set(partial(patches.call_triton, self.kernels, "nucleus.edge", nucleus_edge))
             try:
-                if self._untried:
-                    self._try_kernels()
                 yield
             finally:
+                FIND_EDGE.reset(outer)
                 self._kept = None
         if ranks.device().type == "cuda":  # or training's tensors would be cut from the cache's large blocks
             torch.cuda.empty_cache()
 
-    def _should_merge(self) -> bool:
-        """On CUDA an adapter would add half as many launches again. Merging it takes a copy of the weights under it."""
-        size = lora.mergeable_bytes(self.model) if self._on_cuda else 0
-        fits = size > 0 and 2 * size <= free_memory()
-        if size and not fits and not self._said_unmerged:
-            self._said_unmerged = True
-            say("Sampling is slower, because there is no room for a copy of the weights with the adapter merged in.")
-        return fits
+    def _speed_up(self) -> None:
+        """Each of these would skip a fork's hooks: a graph replays no Python, and the others bypass modules."""
+        if any(map(is_changed, patches.trunk(self.model).modules())):
+            if self.graphs.passing:
+                self.graphs.fail("the model has hooks, which a graph would not run")
+            return
+        patches.fuse_for_sampling(self.model, self.kernels)
+        # An adapter would add half as many launches again, so add it to copies of the weights under it.
+        # Outside the layers a weight may be tied, and a 4-bit one cannot change.
+        adapted = [layer for layer in decoder_layers(self.model).modules() if hasattr(layer, "lora_A")]
+        adapted = [x for x in adapted if type(x).__name__ == "Linear" and not (x.lora_variant or x.disable_adapters)]
+        if adapted and 2 * sum(layer.base_layer.weight.nbytes for layer in adapted) > free_memory():
+            self._say_once(
+                "Sampling is slower, because there is no room for a copy of the weights with LoRA merged in."
+            )
+            return
+        for layer in adapted:
+            for weight in layer.base_layer.parameters():
+                weight.data = weight.data.clone()
+            layer.merge()
 
-    def _try_kernels(self) -> None:
-        def two_rows() -> None:
-            vocabulary = self.model.get_input_embeddings().weight.shape[0]
-            lengths = 1, max(1, min(100, self.longest - 1))
-            episodes = [Episode(Prompt([i % vocabulary for i in range(length)])) for length in lengths]
-            self.decoder(episodes, 1).advance(torch.tensor([1, 2]), [False, False])
+    def _runner(self, capacity: float = math.inf) -> Runner:
+        return Runner(self.model, self.budget, self.on_cuda, capacity, self.kernels, self.graphs)
 
-        self._untried = False
-        if problem := self.kernels.try_on(two_rows):
-            say(f"Sampling uses plain torch and no CUDA graph, because the Triton kernels failed: {problem}")
-
-    def _lockstep(self, twin: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
-        return Lockstep(Runner(twin, self.budget, self.block_sparse, self.kernels), episodes, new_tokens)
+    def _lockstep(self, _: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
+        return Lockstep(self._runner(), episodes, new_tokens)
 
     def _capacity(self, rows: int) -> int:
         """The most pages that fit beside the logits and a prefill."""
         free = free_memory()
-        logits = LOGIT_COPIES * rows * self.model.get_output_embeddings().out_features * 4
-        return int(max(0.9 * free - logits, 0.25 * free) // self.page_bytes)
+        logits = LOGIT_COPIES * rows * self.source.config.get_text_config().vocab_size * 4
+        return int(max(0.9 * free - logits, 0.25 * free) // (PAGE * self.cache_bytes))
 
-    def decode(self, episodes: Sequence[Episode], new_tokens: int, max_rows: int) -> Iterator[Step]:
+    def _steps(self, episodes: Sequence[Episode], new_tokens: int, max_rows: int) -> Iterator[Step]:
         # Taken until the turn is complete, so that a loop that is left early, or nested, disturbs no other.
         kept, self._kept = self._kept, None
-        if kept is None:
-            capacity = self._capacity(min(max_rows, len(episodes)))
-            kept = Runner(self.model, self.budget, self.block_sparse, self.kernels, capacity), {}
-        runner, old_rows = kept
+        runner, old_rows = kept or (self._runner(self._capacity(min(max_rows, len(episodes)))), {})
         turns = {}
         for episode, new_row in zip(episodes, new_rows(episodes), strict=True):
             row = _continued(old_rows.get(id(episode)), episode) or new_row
@@ -153,7 +155,6 @@ class Engine(Sampler):
 
         runner.scheduler.submit(list(turns), max_rows)
         while runner.scheduler.busy:
-            interrupts.check()
             rows, logits = runner.step(new_tokens)
             live = [turns[row] for row in rows]
             uniforms = torch.from_numpy(np.array([turn.stream.random(2) for turn in live]))

@@ -1,29 +1,27 @@
 """Replay a decode step as a CUDA graph, if the model allows it.
 
 A graph holds addresses, and the sampler's weights and cache are freed for training. So each rollout captures its own,
-one for each size of batch that it meets.
+one for each size of batch that it meets for long enough.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from common.console import say
 from common.errors import brief
-from common.kernels.trial import close
+from common.kernels.trial import Trial, close
 
 Step = Callable[[], Tensor]
 
-CAPTURED: WeakSet[nn.Module] = WeakSet()  # models that are known to read nothing from the host
-REFUSED: WeakSet[nn.Module] = WeakSet()  # models that are not tried again
 LEAST_ROWS, ROW_STEP = 8, 128
 LEAST_INPUT = 2**18
+PATIENCE = 32  # a capture costs many steps, so a larger graph serves this many before a smaller one is captured
 
 
 def padded_rows(rows: int) -> int:
@@ -64,13 +62,13 @@ def _capture(step: Step, pool: Any) -> Step:
     return replay
 
 
-def replayable(step: Step, model: nn.Module, pool: Any = None) -> Step:
+def replayable(step: Step, trial: Trial, pool: Any = None) -> Step:
     """A faster `step`, or else `step` itself. It must be safe to run twice, and find its inputs in fixed tensors."""
-    if model in REFUSED:
+    if not trial.passing:
         return step
     expected = step()  # also compiles and warms up
     try:
-        if model not in CAPTURED:
+        if not trial.checked:
             # A capture that fails can corrupt the allocator, so find the usual cause first, in an ordinary call.
             # Dynamic and longrope rotary embeddings read the device from the host, as does grouped_mm before sm_90.
             with _no_host_reads():
@@ -79,29 +77,35 @@ def replayable(step: Step, model: nn.Module, pool: Any = None) -> Step:
         if not close(replay(), expected):
             raise RuntimeError("its replay differs from the plain step")
     except RuntimeError as error:
-        REFUSED.add(model)
-        say(f"Sampling uses no CUDA graph, because the capture failed: {brief(error, 100)}")
+        trial.fail(f"the capture failed: {brief(error, 100)}")
         return step
-    CAPTURED.add(model)
+    trial.checked.add("a capture")
     return replay
 
 
 class Graphs:
     """Graphs that share their working memory and one input. A result lasts until the next run."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.input = torch.empty(0, dtype=torch.long)
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        self.trial, self.input = trial, torch.empty(0, dtype=torch.long, device=device)
         self.steps: dict[int, Step] = {}
+        self.wanted: Counter[int] = Counter()  # how many steps each size of batch has had
         self.pool: Any = None
+
+    def rows_for(self, live: int) -> int:
+        """The size of batch to run for this many live rows."""
+        rows = padded_rows(live)
+        self.wanted[rows] += 1
+        larger = [size for size in self.steps if size >= rows]
+        return min(larger) if larger and self.wanted[rows] <= PATIENCE else rows
 
     def run(self, rows: int, step: Callable[[Tensor], Tensor], table: Tensor) -> Tensor:
         """`step` on a tensor that begins with `table`. It must do the same whenever `rows` is the same."""
         if len(table) > len(self.input):
             self.steps.clear()
             self.pool = torch.cuda.graph_pool_handle()
-            self.input = torch.empty(max(LEAST_INPUT, 2 * len(table)), dtype=torch.long, device=self.model.device)
+            self.input = self.input.new_empty(max(LEAST_INPUT, 2 * len(table)))
         self.input[: len(table)].copy_(_pinned(table), non_blocking=True)
         if rows not in self.steps:
-            self.steps[rows] = replayable(partial(step, self.input), self.model, self.pool)
+            self.steps[rows] = replayable(partial(step, self.input), self.trial, self.pool)
         return self.steps[rows]()

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from common.fast.attention import soft_cap
 from common.fast.cpu import native
+from common.models.loader import soft_cap
 
 PAGE = 16  # tokens
 SCRATCH_PAGE = 0  # for the tokens that pad a pass

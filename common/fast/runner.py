@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from common.episodes import Episode, Prompt
 from common.fast import paged
 from common.fast.cache import Decode, KVCache, Prefill
-from common.fast.graphs import Graphs, padded_rows, upload
+from common.fast.graphs import Graphs, upload
+from common.fast.packing import merge
 from common.fast.paged import Token, pages_for
+from common.fast.patches import trunk
 from common.fast.scheduler import Prefix, Row, Scheduler
-from common.kernels.trial import Kernels
+from common.kernels.trial import Trial
+from common.models.batches import plan
 from common.models.loader import LogitTransform
-from common.models.packing import merge
-from common.models.patches import trunk
-from common.models.planning import plan
 
 # Growing copies the cache and ends its graphs, so it grows by this factor, or by this many tokens a live row.
 GROWTH, ROOM = 1.5, 256
@@ -30,7 +30,7 @@ def token_at(row: Row, place: int) -> Token:
     return Token(row.tokens[place], len(prefix.ids) + place, prefix.gap, row.pages)
 
 
-def forward(model: PreTrainedModel, cache: KVCache, kernels: Kernels, count: int, table: Tensor) -> Tensor:
+def forward(model: PreTrainedModel, cache: KVCache, kernels: Trial, count: int, table: Tensor) -> Tensor:
     """Hidden states [count, hidden] of the table's tokens. This is what a graph holds."""
     ids, positions, *_ = paged.columns(table, count)
     layout = Decode(cache, table, kernels)
@@ -46,13 +46,18 @@ class Runner:
         model: PreTrainedModel,
         budget: int,
         block_sparse: bool = False,
-        kernels: Kernels | None = None,
         capacity: float = math.inf,
+        kernels: Trial | None = None,
+        graphs: Trial | None = None,
     ) -> None:
-        """No pass has more than `budget` tokens, but for a longer prefix or the live rows. `capacity` is in pages."""
+        """No forward pass has more than `budget` tokens, except for a longer prefix or the live rows.
+
+        `capacity` is in pages. Triton's kernels and CUDA graphs are used as long as their trials are passing.
+        """
         self.model, self.budget, self.block_sparse = model, budget, block_sparse
-        self.kernels, self.transform = kernels or Kernels(), LogitTransform.of(model)
-        self.scheduler, self.cache, self.graphs = Scheduler(capacity), KVCache(), Graphs(model)
+        self.kernels, self.transform = kernels or Trial(passing=False), LogitTransform.of(model)
+        self.scheduler, self.cache = Scheduler(capacity), KVCache()
+        self.graphs = Graphs(graphs or Trial(passing=False), model.device)
         self.prefix_states: WeakKeyDictionary[Prefix, Tensor] = WeakKeyDictionary()  # [hidden] at each one's end
 
     def step(self, new_tokens: int) -> tuple[list[Row], Tensor]:
@@ -76,7 +81,7 @@ class Runner:
         scheduler = self.scheduler
         if scheduler.issued > self.cache.pages:
             ahead = scheduler.issued + len(scheduler.live) * pages_for(min(new_tokens, ROOM))
-            self.graphs = Graphs(self.model)
+            self.graphs = Graphs(self.graphs.trial, self.model.device)
             self.cache.grow(int(min(max(ahead, GROWTH * self.cache.pages), scheduler.capacity)))
 
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
@@ -98,9 +103,9 @@ class Runner:
 
     def _decode(self, rows: list[Row]) -> Tensor:
         tokens = [token_at(row, len(row.tokens) - 1) for row in rows]
-        if self.kernels.state != "triton":  # the plain attention's shapes change with every page
+        if not (self.kernels.passing and self.graphs.trial.passing):  # plain attention's shapes change
             return self._eager(tokens)
-        count = padded_rows(len(tokens))
+        count = self.graphs.rows_for(len(tokens))
         table = paged.page_table(tokens + [paged.PADDING] * (count - len(tokens)))
         step = partial(forward, self.model, self.cache, self.kernels, count)
         return self.graphs.run(count, step, table)[: len(tokens)]

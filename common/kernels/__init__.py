@@ -1,1 +1,1 @@
-"""Log-probabilities and attention. Each has a torch reference here, and may have faster versions below."""
+"""Log-probabilities in torch and in Triton, and the check that every fast kernel must pass."""

@@ -6,7 +6,8 @@ A tile's softmax input is `z = inner * logit`, or `z = outer * tanh(inner * logi
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,8 +15,7 @@ from torch import Tensor
 
 from common import ranks
 from common.console import say
-from common.errors import brief
-from common.fast.cpu.linear import product
+from common.kernels import trial
 
 # Logits in a tile: on a CPU few enough to stay in the cache, on a GPU enough to hide the kernel launches.
 TILE_SIZE = {"cpu": 2**21, "cuda": 2**26}
@@ -59,26 +59,35 @@ def tile_gradient(logits: Tensor, targets: Tensor, terms: Tensor, inner: float, 
 
 
 @cache
-def tile_functions(device_type: str) -> TileFunctions:
-    if device_type == "cuda":
-        try:
-            from common.kernels import triton_logprobs as kernels
+def tile_functions(device_type: str, dtype: torch.dtype = torch.float32, capped: bool = False) -> TileFunctions:
+    """On CUDA the Triton kernels, if they give the same results and gradients as the two functions above."""
+    plain = tile_stats, tile_gradient
+    if device_type != "cuda":
+        return plain
 
-            # Triton can be installed and still unable to launch, as on an image without a C compiler.
-            logits = torch.zeros(1, 16, device=ranks.device())
-            kernels.tile_stats(logits, logits[:, 0].long(), 1.0, None)
-            return kernels.tile_stats, kernels.tile_gradient
-        except Exception as error:
-            say(f"Log-probabilities use plain torch, because the Triton kernels failed: {brief(error)}")
-    return tile_stats, tile_gradient
+    def kernels() -> TileFunctions:
+        module = import_module("common.kernels.triton_logprobs")
+        return module.tile_stats, module.tile_gradient
+
+    with torch.inference_mode(False), torch.enable_grad():
+        generator = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(rows, 16, generator=generator).to(ranks.device(), dtype) for rows in (4, 3008)]
+        targets = torch.tensor([0, 7, 2100, 3007], device=ranks.device())
+        run = partial(from_hidden, bias=None, targets=targets, temperature=2.0, cap=9.0 if capped else None)
+        cause = trial.problem(
+            lambda *x: run(*x, functions=kernels()), partial(run, functions=plain), *map(Tensor.requires_grad_, inputs)
+        )
+    if cause:
+        say(f"Log-probabilities use plain torch, because their Triton kernel failed: {cause}")
+    return plain if cause else kernels()
 
 
-def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, matmul: Any) -> Iterator[tuple[slice, Tensor, Tensor]]:
     width = max(TILE_SIZE[ranks.platform(hidden.device)] // len(hidden) // MIN_TILE_WIDTH, 1) * MIN_TILE_WIDTH
     for start in range(0, len(weight), width):
         tile = slice(start, start + width)
         rows = weight[tile].to(hidden.dtype)
-        yield tile, rows, product(hidden, rows, None if bias is None else bias[tile].to(hidden.dtype))
+        yield tile, rows, matmul(hidden, rows, None if bias is None else bias[tile].to(hidden.dtype))
 
 
 class _LogProbs(torch.autograd.Function):
@@ -91,8 +100,9 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         transform: tuple[float, float | None],
         functions: TileFunctions,
+        matmul: Callable[..., Tensor],
     ) -> tuple[Tensor, Tensor]:
-        tiles = _tiles(hidden, weight, bias)
+        tiles = _tiles(hidden, weight, bias, matmul)
         stats = [functions[0](logits, targets - tile.start, *transform) for tile, _, logits in tiles]
         peaks, totals, moments, picked = torch.stack(stats).unbind(2)  # each [tiles, N]
         # Everything stays relative to the peak, so very negative logits lose no digits.
@@ -101,7 +111,7 @@ class _LogProbs(torch.autograd.Function):
         total = (shrink * totals).sum(0)
         entropy = total.log() - (shrink * (moments + totals * (peaks - peak))).sum(0) / total
         ctx.save_for_backward(hidden, weight, bias, targets, torch.stack([peak, total.log(), entropy], dim=1))
-        ctx.transform, ctx.tile_gradient = transform, functions[1]
+        ctx.transform, ctx.tile_gradient, ctx.matmul = transform, functions[1], matmul
         return picked.sum(0) - peak - total.log(), entropy
 
     @staticmethod
@@ -111,14 +121,14 @@ class _LogProbs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=saved.dtype)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for tile, rows, logits in _tiles(hidden, weight, bias):
+        for tile, rows, logits in _tiles(hidden, weight, bias, ctx.matmul):
             grad = ctx.tile_gradient(logits, targets - tile.start, terms, *ctx.transform)
-            grad_hidden += product(grad, rows.T)
+            grad_hidden += ctx.matmul(grad, rows.T)
             if grad_weight is not None:
-                grad_weight[tile] = product(grad.T, hidden.T)
+                grad_weight[tile] = ctx.matmul(grad.T, hidden.T)
             if grad_bias is not None:
                 grad_bias[tile] = grad.sum(0, dtype=saved.dtype)
-        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None
 
 
 def from_logits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,14 +147,15 @@ def from_hidden(
     scale: float = 1.0,
     cap: float | None = None,
     functions: TileFunctions | None = None,
+    matmul: Callable[..., Tensor] = torch.nn.functional.linear,
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probabilities [N] and the entropies [N], both differentiable.
 
     The logits are `hidden @ weight.T + bias`, times `scale`, softly capped at `cap`, over `temperature`.
-    Products run in the type of `hidden`, and the softmax in at least float32.
+    Matmuls run in the type of `hidden`, and the softmax in at least float32.
     """
     if len(hidden) == 0:  # a filler batch must still reach every parameter
-        return from_logits(torch.nn.functional.linear(hidden, weight, bias).float(), targets)
+        return from_logits((hidden.to(weight.dtype) @ weight.T + (0 if bias is None else bias)).float(), targets)
     transform = (scale / cap, cap / temperature) if cap else (scale / temperature, None)
-    functions = functions or tile_functions(ranks.platform(hidden.device))
-    return _LogProbs.apply(hidden, weight, bias, targets, transform, functions)
+    functions = functions or tile_functions(ranks.platform(hidden.device), hidden.dtype, bool(cap))
+    return _LogProbs.apply(hidden, weight, bias, targets, transform, functions, matmul)

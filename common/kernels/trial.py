@@ -1,52 +1,74 @@
-"""Use Triton's kernels only once they have agreed with the plain code, call by call, on a model's real inputs.
+"""A fast kernel is used only after it has agreed with the plain code, forward and backward.
 
-Comparing the logits alone would not do: in bfloat16, harmless rounding grows from layer to layer.
+Each kernel is compared by itself. In bfloat16, harmless rounding grows from layer to layer, so the logits cannot tell.
 """
 
+import warnings
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, Literal
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from common.console import say
 from common.errors import brief
 
 TOLERANCE = 0.03  # of the norm of a result
 
 
 def close(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual.float() - expected.float()).norm() <= TOLERANCE * expected.float().norm())
+    error = (actual.float() - expected.float()).norm()
+    return actual.dtype == expected.dtype and bool(error <= TOLERANCE * expected.float().norm())
 
 
-class Kernels:
-    """A set of kernels that are used all or none."""
+def _results(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[Tensor]:
+    """The outputs, and the inputs' gradients if they have any."""
+    result = function(*inputs)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if not outputs[0].requires_grad:
+        return outputs
+    upstream = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in outputs]
+    trained = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    return [*outputs, *torch.autograd.grad(outputs, trained, upstream)]
 
-    def __init__(self) -> None:
-        self.state: Literal["plain", "trial", "triton"] = "plain"
-        self._found: dict[str, Callable[..., Any]] = {}
 
-    def call(self, name: str, plain: Callable[..., Any], *inputs: Any) -> Any:
-        """`plain(*inputs)`, or the same from the function `name` under common.fast.triton."""
-        if self.state == "plain":
-            return plain(*inputs)
-        if name not in self._found:
-            module, function = name.split(".")
-            self._found[name] = getattr(import_module(f"common.fast.triton.{module}"), function)
-        result = self._found[name](*inputs)  # first, so that it cannot profit from what the plain one stores
-        if self.state == "trial":
-            expected = plain(*inputs)
-            pairs = zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]
-            if not all(ours.dtype == theirs.dtype and close(ours, theirs) for ours, theirs in pairs):
-                raise RuntimeError(f"{name} differs from the plain code")
-        return result
-
-    def try_on(self, work: Callable[[], Any]) -> str | None:
-        """Switch the kernels on if they are right throughout `work`. Otherwise, say why not."""
-        self.state = "trial"
+def problem(fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Any) -> str | None:
+    """Why `fast` cannot replace `plain`, or None. Both must be safe to call twice."""
+    # The hooks hide these extra calls from activation checkpointing, which counts the tensors that a layer saves.
+    with warnings.catch_warnings(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        warnings.filterwarnings("error", "flex_attention called without")  # it would build all [T, T] scores
         try:
-            work()
-        except Exception as error:  # Triton may be missing, or lack a C compiler, or not know the card
-            self.state = "plain"
-            return brief(error, 100)
-        self.state = "triton"
-        return None
+            ours = _results(fast, inputs)  # first, so that it cannot profit from what the plain code stores
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton may be missing, or lack a C compiler, or not support the card
+            return brief(error, 150)
+        return None if all(map(close, ours, _results(plain, inputs))) else "it differs from the plain code"
+
+
+class Trial:
+    """Kernels that are used together. Each is checked on its first real inputs of each kind, until one fails."""
+
+    def __init__(self, fallback: str = "", passing: bool = True) -> None:
+        self.fallback, self.passing = fallback, passing  # the words with which a failure is announced
+        self.checked: set[Any] = set()
+
+    def call(self, name: str, fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Any) -> Any:
+        if (
+            self.passing
+            and (kind := (name, torch.is_inference_mode_enabled(), *map(_kind, inputs))) not in self.checked
+        ):
+            self.checked.add(kind)
+            if cause := problem(fast, plain, *inputs):
+                self.fail(f"{name} failed: {cause}")
+        return (fast if self.passing else plain)(*inputs)
+
+    def fail(self, reason: str) -> None:
+        self.passing = False
+        say(f"{self.fallback}, because {reason}")
+
+
+def _kind(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.is_floating_point() and (x.dtype, x.shape[-1], x.requires_grad)
+    return x

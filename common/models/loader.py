@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,9 +17,7 @@ from transformers.utils import cached_file
 
 from common import ranks
 from common.console import say
-from common.errors import UserError, brief, import_extra, require
-from common.fast.attention import soft_cap
-from common.models import patches
+from common.errors import UserError, import_extra, require
 
 Kind = Literal["causal", "encoder-decoder", "image-text"]
 LOADERS = {
@@ -40,7 +38,8 @@ def loading(what: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UserError(f"{what} comes with code of its own. If you trust it, pass --trust-remote-code.") from None
-        raise UserError(f"Cannot load {what}: {brief(error, 400)} Check the folder or the hub id.") from None
+        cause = " ".join(str(error).split())[:500]  # the cause is often on a later line
+        raise UserError(f"Cannot load {what}: {cause} Check the folder or the hub id.") from None
 
 
 class Source:
@@ -77,7 +76,11 @@ class Source:
         """The most tokens that the model has positions for."""
         names = ("max_position_embeddings", "max_seq_len")
         limits = [getattr(self.text_config, name, None) for name in names]
-        return next((limit for limit in limits if limit and limit > 0), 2**31)
+        limit = next((limit for limit in limits if limit and limit > 0), 2**31)
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "yarn":  # the config may still give the length from before the scaling
+            return max(limit, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or limit)))
+        return limit
 
 
 def load_beside(source: Source, kind: Any, **options: Any) -> Any:
@@ -90,8 +93,15 @@ def load_beside(source: Source, kind: Any, **options: Any) -> Any:
         return kind.from_pretrained(source.base, **options)
 
 
-def from_pretrained(source: Source, **options: Any) -> Any:
-    options |= {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
+def require_loaded(source: Source, missing: Collection[str]) -> None:
+    names = ", ".join(sorted(missing)[:3]) + ", ..." * (len(missing) > 3)
+    fix = "If its weights' names have a wrapper's prefix, such as _orig_mod., save them without it."
+    require(not missing, f"{source.name} lacks {len(missing)} of its weights, which would be random: {names} {fix}")
+
+
+def from_pretrained(source: Source, kind: Any = None, **options: Any) -> Any:
+    """`kind` is the class to load with, if it is not the one that transformers would choose."""
+    options |= {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code, "output_loading_info": True}
     options["use_kernels"] = False  # the hub's would be chosen for inference, and for the device at loading
     if getattr(source.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no cap
@@ -100,7 +110,9 @@ def from_pretrained(source: Source, **options: Any) -> Any:
     # An export records this name as its adapter's base, where a relative path would soon be wrong.
     base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base
     with loading(f"the model {source.name}"):
-        return getattr(transformers, LOADERS[source.kind]).from_pretrained(base, **options)
+        model, report = (kind or getattr(transformers, LOADERS[source.kind])).from_pretrained(base, **options)
+    require_loaded(source, report["missing_keys"])
+    return model
 
 
 def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel:
@@ -126,7 +138,11 @@ def prepare(model: PreTrainedModel, source: Source) -> PreTrainedModel:
         model.requires_grad_(False)
         for weight in (*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()):
             weight.requires_grad_(weight.is_floating_point())
-    patches.after_loading(model)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks the weights, and they lose the gradient
+    # From Hopper on, torch prefers cuDNN's attention, which plans anew for each shape. Most batches have a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return model.eval()
 
 
@@ -149,34 +165,6 @@ def blocks(root: nn.Module, layers: nn.ModuleList) -> list[nn.Module]:
     return [module for module in root.modules() if type(module) in kinds]
 
 
-@contextmanager
-def _lent(tensors: Iterable[Tensor]) -> Iterator[None]:
-    homes = [(tensor, tensor.data) for tensor in tensors]
-    try:
-        for tensor, data in homes:
-            tensor.data = data.to(ranks.device())
-        yield
-    finally:
-        for tensor, data in homes:
-            tensor.data = data
-
-
-@contextmanager
-def visiting_device(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Compute on this rank's device, without a gradient, and leave the model where it is.
-
-    A block is there only while it runs, since a model that is yet to be sharded may not fit.
-    """
-    in_blocks = {weight for block in blocks for weight in block.parameters()}
-    the_rest = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in in_blocks]
-    with _lent(the_rest), ExitStack() as hooks, ExitStack() as running:
-        for block in blocks:
-            arrive = block.register_forward_pre_hook(lambda block, _: running.enter_context(_lent(block.parameters())))
-            hooks.enter_context(arrive)
-            hooks.enter_context(block.register_forward_hook(lambda *_: running.close(), always_call=True))
-        yield
-
-
 def sample(weight: Tensor) -> bytes:
     return weight.detach().flatten()[:: weight.numel() // 61 + 1].float().cpu().numpy().tobytes()
 
@@ -189,6 +177,10 @@ def fingerprint(model: nn.Module, new_adapter: bool) -> str:
             continue  # random, and no part of the model that the user named
         digest.update(sample(weight))
     return digest.hexdigest()[:16]
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(scores / cap) if cap else scores
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from common.errors import UserError, brief, import_extra, require
-from common.models import loader, patches
-from common.models.loader import Source, loading
+from common.models.loader import Source, loading, require_loaded
 from common.models.settings import ALL_LINEAR
 
 
@@ -36,9 +35,12 @@ def attach(
     if source.adapter:
         with loading(f"the adapter {source.name}"):
             adapted = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True, torch_device="cpu").eval()
+            # Only this second way of loading reports the weights that the file lacks.
+            report = adapted.load_adapter(source.name, "default", is_trainable=True, torch_device="cpu")
+        require_loaded(source, report.missing_keys)
         if rank:
             return adapted
-        patches.untie_if_adapted(model)
+        _untie_if_adapted(model)
         for name, weight in adapted.merge_and_unload().named_parameters():
             weight.requires_grad_(trainable.get(name, True))
         return None
@@ -53,6 +55,14 @@ def attach(
         return peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise UserError(f"peft cannot adapt {source.name}: {brief(error)} Choose other --lora-targets.") from None
+
+
+def _untie_if_adapted(model: PreTrainedModel) -> None:
+    """Merged into a tied weight, an adapter on the embedding or the output layer would change the other too."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head.weight is embedding.weight and (hasattr(head, "base_layer") or hasattr(embedding, "base_layer")):
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _target_modules(model: PreTrainedModel, source: Source, targets: Sequence[str]) -> list[str] | str:
@@ -90,38 +100,13 @@ def _suits_an_adapter(model: PreTrainedModel, name: str) -> bool:
     return not (routes or "experts" in path or _is_read_directly(model, name))
 
 
-def _mergeable(model: PreTrainedModel) -> list[Any]:
-    """The plain adapters of the model's layers. Outside those a weight may be tied, and a 4-bit one cannot change."""
-    adapted = [layer for layer in loader.decoder_layers(model).modules() if hasattr(layer, "lora_A")]
-    return [x for x in adapted if type(x).__name__ == "Linear" and not (x.lora_variant or x.disable_adapters)]
-
-
-def mergeable_bytes(model: PreTrainedModel) -> int:
-    return sum(layer.base_layer.weight.nbytes for layer in _mergeable(model))
-
-
-@contextmanager
-def merged(twin: PreTrainedModel) -> Iterator[None]:
-    """Add the adapter to copies of the borrowed weights under it. Whoever lent those must replace them afterwards."""
-    layers = _mergeable(twin)
-    try:
-        for layer in layers:
-            for weight in layer.base_layer.parameters():
-                weight.data = weight.data.clone()
-            layer.merge()
-        yield
-    finally:
-        for layer in layers:
-            layer.merged_adapters.clear()
-
-
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
     """Scale a new adapter by zero. peft's own switch flips `requires_grad`, which FSDP reads only once."""
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
-    require(not any(layer.merged for layer in layers), "Switch the sampler's adapter off before `current_weights`.")
+    require(not any(layer.merged for layer in layers), "Switch the policy's adapter off before `current_weights`.")
     try:
         for layer in layers:
             layer.set_scale("default", 0)

@@ -6,17 +6,16 @@
 3. `fill` reads one of them, or a copy of one.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable, Collection
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.console import say
 from common.errors import require
 from common.models import loader
 from common.models.loader import Source
@@ -25,27 +24,24 @@ from common.models.loader import Source
 UNREAD = "_plainrl_unread"
 
 
-def _load_part(source: Source, wanted: Callable[[PreTrainedModel, str], bool], **options: Any) -> PreTrainedModel:
+def _load_part(source: Source, kind: type, wanted: Callable[[str], bool], **options: Any) -> PreTrainedModel:
     """transformers reads the tensors that `state_dict` lists, converts their format, and leaves the rest on meta."""
 
     def state_dict(model: PreTrainedModel, *arguments: Any, **more: Any) -> dict[str, Any]:
-        state = nn.Module.state_dict(model, *arguments, **more)
-        if more.get("prefix"):  # a part of the model, adding to the whole one's
-            return state
         for name, weight in model.named_parameters():
-            if not wanted(model, name):
+            if not wanted(name):
                 weight._is_hf_initialized = True  # or half of the time goes on drawing numbers for meta tensors
-        return {name: x for name, x in state.items() if wanted(model, name)}
+        return {name: x for name, x in nn.Module.state_dict(model, *arguments, **more).items() if wanted(name)}
 
+    subclass = type(kind.__name__, (kind,), {"state_dict": state_dict, "__module__": kind.__module__})
     verbosity = transformers.logging.get_verbosity()
     try:
         transformers.logging.set_verbosity_error()  # or it would list the rest as unexpected
-        with patch.object(PreTrainedModel, "state_dict", state_dict), torch.random.fork_rng(devices=[]):
-            model, report = loader.from_pretrained(source, output_loading_info=True, **options)
+        with torch.random.fork_rng(devices=[]):
+            model = loader.from_pretrained(source, subclass, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if report["missing_keys"]:
-        say(f"Warning: {source.name} lacks {', '.join(sorted(report['missing_keys']))}, so those start out random.")
+    model.__class__ = kind
     return model
 
 
@@ -65,36 +61,32 @@ def _lenders(model: PreTrainedModel) -> dict[str, str]:
 
 class StagedModel:
     def __init__(self, source: Source) -> None:
-        self.source = source
-        lenders: dict[PreTrainedModel, dict[str, str]] = {}
-
-        def is_first(model: PreTrainedModel, name: str) -> bool:
-            if model not in lenders:
-                lenders[model] = _lenders(model)
-            return name not in lenders[model]
-
-        self.model = model = _load_part(source, is_first)
-        for name, lender in lenders[model].items():
+        with loader.loading(f"the model {source.name}"), torch.device("meta"):
+            auto = getattr(transformers, loader.LOADERS[source.kind])
+            outline = auto.from_config(copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code)
+        self.source, self.kind, lenders = source, type(outline), _lenders(outline)
+        self.model = model = _load_part(source, self.kind, lambda name: name not in lenders)
+        for name, lender in lenders.items():
             path, _, leaf = name.rpartition(".")
             owner = model.get_submodule(path)
             setattr(owner, leaf, nn.Parameter(model.get_parameter(lender).data, getattr(owner, leaf).requires_grad))
             vars(owner).setdefault(UNREAD, {})[leaf] = name
         loader.prepare(model, source)
         self._samples = {name: loader.sample(weight) for name, weight in model.named_parameters()}
-        self._unread = set(lenders[model])
+        self._unread = set(lenders)
 
     def forget_borrowed(self) -> None:
         for owner, leaf, _ in _unread_weights(self.model):
             weight = getattr(owner, leaf)
             setattr(owner, leaf, nn.Parameter(weight.to("meta"), weight.requires_grad))
 
-    def fill(self, module: nn.Module) -> bool:
-        """Read the weights that `module` lacks, in the types that it has for them. Returns whether there were any."""
+    def fill(self, module: nn.Module) -> None:
+        """Read the weights that `module` lacks, in the types that it has for them."""
         places = _unread_weights(module)
         names: Collection[str] = {name for _, _, name in places}
         if not names:
-            return False
-        part = _load_part(self.source, lambda _, name: name in names, local_files_only=True)
+            return
+        part = _load_part(self.source, self.kind, names.__contains__, local_files_only=True)
         for owner, leaf, name in places:
             blank, weight = getattr(owner, leaf), part.get_parameter(name)
             self._samples[name] = loader.sample(weight)
@@ -102,7 +94,6 @@ class StagedModel:
             setattr(owner, leaf, nn.Parameter(weight.data.to(blank.dtype), blank.requires_grad))
             del vars(owner)[UNREAD][leaf]
         part.to_empty(device="meta")  # it is in reference cycles, and would hold its memory until a collection
-        return True
 
     @property
     def fingerprint(self) -> str:

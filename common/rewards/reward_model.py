@@ -12,9 +12,8 @@ from common.chat.messages import text_of
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Message
 from common.errors import require
-from common.models import patches
+from common.models.batches import padded
 from common.models.loader import Source, loading
-from common.models.packing import padded
 
 BATCH_TOKENS = 4096
 
@@ -49,7 +48,7 @@ class RewardModel:
     @cached_property
     def model(self) -> Any:
         """Loaded on first use, after the checks that need no weights."""
-        patches.avoid_cudnn_attention()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape
         options = {
             "dtype": self.dtype,
             "trust_remote_code": self.source.trust_remote_code,
@@ -62,7 +61,6 @@ class RewardModel:
         require(
             not missing, f"{self.source.name} is not a trained sequence classifier: it lacks {', '.join(missing[:3])}."
         )
-        patches.reroute(model)
         return model.eval().to(ranks.device())
 
     def _encode(self, talk: list[Message]) -> list[int]:

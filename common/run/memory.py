@@ -1,31 +1,42 @@
-"""What a run will need on each device, worked out before any model is moved there."""
+"""What a run will need on each device, and the micro-batch that fits, worked out before any model is moved there."""
 
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from common import ranks
 from common.console import say
+from common.episodes import Episode, Prompt
+from common.errors import brief
+from common.models import patches
 from common.models.loader import is_quantised
 from common.policy import Policy, Scorer
 
 GIB = 2**30
-USABLE = 0.9  # of a device; activations and the KV cache need at least the rest
+USABLE = 0.9  # of a device. The rest is for CUDA itself, temporary tensors and fragmentation
+TOKEN_STEP = 256  # a default micro-batch that is lowered becomes a multiple of this
 
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes."""
+    """In bytes, without the activations and the KV cache."""
 
     weights: float
     gradients: float
     optimizer: float
     frozen: float  # other models, such as a reference
-    sampling: float  # a whole copy of the weights, in the compute type
-    peak: float
+    copy: float  # the whole weights in the compute type, for sampling
+    training: float  # all that is held at once in training
+    sampling: float  # likewise
+
+    @property
+    def peak(self) -> float:
+        return max(self.training, self.sampling)
 
 
 def _bytes(weights: Iterable[Tensor]) -> float:
@@ -38,21 +49,67 @@ def needs(
     dtype: torch.dtype,
     *,
     samples: bool,
+    trains: bool = True,
     world: int = 1,
     shards: int | None = None,
     offload: bool = False,
     reward_bytes: float = 0,
 ) -> Needs:
     """With AdamW. `shards` is None under DDP. The models may be on the meta device."""
-    share = 0 if offload else 1 / (shards or 1)
-    weights = share * _bytes(model.parameters())
-    gradients = share * _bytes(w for w in model.parameters() if w.requires_grad)
+    share, trained = 0 if offload else 1 / (shards or 1), [w for w in model.parameters() if w.requires_grad]
+    in_buckets = shards is None and world > 1  # DDP keeps its gradients; otherwise they are freed for sampling
+    weights, gradients = share * _bytes(model.parameters()), share * _bytes(trained) * (trains or in_buckets)
+    optimizer = 2 * gradients * trains
     others = share * _bytes(w for other in frozen for w in other.parameters()) + reward_bytes
     copied = [w for w in model.parameters() if not is_quantised(w) and (share < 1 or w.dtype != dtype)]
-    sampling = sum(w.numel() for w in copied) * dtype.itemsize * samples
-    keeps_gradients = shards is None and world > 1  # in DDP's buckets; otherwise they are freed for sampling
-    passing = gradients + sampling if keeps_gradients else max(gradients, sampling)
-    return Needs(weights, gradients, 2 * gradients, others, sampling, weights + 2 * gradients + others + passing)
+    copy = sum(w.numel() for w in copied) * dtype.itemsize * samples
+    # Training also holds the largest weight's new gradient, and weights in the compute type: FSDP's gathered
+    # embeddings and output layer, or else autocast's copies of all trained matrices.
+    largest = max(w.numel() for w in model.parameters())
+    cast = 2 * largest if shards else sum(w.numel() for w in trained) * (dtype != torch.float32)
+    temporary = (cast * dtype.itemsize + max((w.nbytes for w in trained), default=0)) * trains
+    held = weights + optimizer + others
+    return Needs(
+        weights, gradients, optimizer, others, copy, held + gradients + temporary, held + gradients * in_buckets + copy
+    )
+
+
+def activation_bytes(policy: Policy) -> float:
+    """What autograd saves for one token of a micro-batch. It is measured, on a copy whose weights are zeros."""
+
+    @cache  # layers share their stand-ins, so the copy takes the room of one layer
+    def zeros(shape: torch.Size, dtype: torch.dtype, trained: bool) -> nn.Parameter:
+        return nn.Parameter(torch.zeros(shape, dtype=dtype, device=ranks.device()), trained)
+
+    copy = patches.with_other_weights(
+        policy, lambda w: w if is_quantised(w) else zeros(w.shape, w.dtype, w.requires_grad)
+    )
+    length = max(min(policy.settings.longest - 1, 32 if policy.fast else 256), 1)  # recurrent layers work in chunks
+
+    def saved(rows: int) -> int:
+        sizes: dict[StorageWeakRef, int] = {}
+
+        def note(x: Tensor) -> None:
+            sizes[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
+
+        episodes = [Episode(Prompt([row]), ids=[0] * length, chosen=[True] * length) for row in range(rows)]
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            copy(copy._batch(episodes, []))
+        return sum(sizes.values())
+
+    per_token = (saved(2) - saved(1)) / length  # the difference leaves out the weights
+    patches.release(copy)
+    return with_checkpointing(per_token, policy) if policy.settings.activation_checkpointing else per_token
+
+
+def with_checkpointing(per_token: float, policy: Policy) -> float:
+    """Each layer then keeps its input in float32. One layer at a time has its activations, and their gradients."""
+    layers, width = max(len(policy.blocks()), 1), policy.model.get_input_embeddings().weight.shape[1]
+    return 4 * width * layers + 2 * per_token / layers
+
+
+def tokens_that_fit(need: Needs, per_token: float, capacity: float) -> int:
+    return max(int((USABLE * capacity - need.training) / per_token), 0)
 
 
 def device_bytes() -> float:
@@ -65,7 +122,7 @@ def device_bytes() -> float:
 def _advice(policy: Policy, need: Needs, shards: int | None, offload: bool, room: float) -> list[str]:
     settings, world = policy.settings, ranks.world_size()
     quantisable = not (settings.load_in_4bit or policy.source.has_experts)
-    if shards and need.sampling > room:
+    if shards and need.copy > room:
         in_4bit = ", or --parallel ddp --lora-rank 16 --load-in-4bit" * quantisable
         return [f"a smaller model{in_4bit}, since sampling holds a whole copy"]
     helps = {
@@ -79,6 +136,30 @@ def _advice(policy: Policy, need: Needs, shards: int | None, offload: bool, room
     return [flags for flags, applies in helps.items() if applies] or ["a smaller model"]
 
 
+def _fit_micro_batch(policy: Policy, frozen: list[Policy], need: Needs, capacity: float) -> None:
+    settings = policy.settings
+    try:
+        per_token = activation_bytes(policy)
+    except Exception as error:  # a fork's `forward` may need more than a batch
+        say(f"Warning: activations are not counted, so the default micro-batch may not fit: {brief(error)}")
+        return
+    fitting = tokens_that_fit(need, per_token, capacity)
+    if not settings.micro_batch_tokens:
+        # The frozen models too: in bfloat16, batches of other sizes round differently, which would show in the KL.
+        for model in (policy, *frozen):
+            model.budget = min(model.budget, max(fitting - fitting % TOKEN_STEP, TOKEN_STEP))
+    activations = policy.budget * per_token / GIB
+    say(f"A micro-batch has up to {policy.budget:,} tokens, with {activations:.1f} GiB of activations.")
+    if need.peak > USABLE * capacity:
+        return
+    if settings.longest - 1 > fitting:
+        fix = "Lower" if settings.activation_checkpointing else "Pass --activation-checkpointing, or lower"
+        cause = f"an episode can have {settings.longest:,} tokens, and the activations of only {fitting:,} fit"
+        say(f"Warning: {cause}. {fix} --max-new-tokens or --max-prompt-tokens.")
+    elif (settings.micro_batch_tokens or 0) > fitting:
+        say(f"Warning: the activations of only {fitting:,} tokens fit. Lower --micro-batch-tokens, or leave it out.")
+
+
 def show_memory(
     policy: Policy,
     others: Sequence[Scorer | None],
@@ -87,27 +168,27 @@ def show_memory(
     cpu_offload: bool,
     samples: bool = True,
 ) -> None:
-    """Print the needs, and warn if they cannot be met. The arguments are the flags of the same names."""
-    world, capacity = ranks.world_size(), device_bytes()
+    """Print the needs, and warn if they cannot be met. On a GPU, also lower the default micro-batch until it fits.
+
+    That uses the smallest card's total memory, so every rank and every resume gets the same. All ranks must call it.
+    The arguments are the flags of the same names.
+    """
+    world, capacity, settings = ranks.world_size(), min(ranks.gather([device_bytes()])), policy.settings
     shards = (shard_size or world) if parallel == "fsdp" else None
     offload = cpu_offload and ranks.device().type == "cuda"
     frozen = [other for other in others if isinstance(other, Policy)]
-    need = needs(
-        policy,
-        frozen,
-        policy.dtype,
-        samples=samples,
-        world=world,
-        shards=shards,
-        offload=offload,
-        reward_bytes=policy.settings.reward_bytes,
-    )
+    where = {"world": world, "shards": shards, "offload": offload, "reward_bytes": settings.reward_bytes}
+    need = needs(policy, frozen, policy.dtype, samples=samples, trains=settings.trains, **where)  # type: ignore[arg-type]
     parts = {"weights": need.weights, "gradients": need.gradients, "optimizer": need.optimizer}
-    parts |= {"reference and other frozen models": need.frozen, "sampling": need.sampling}
+    parts |= {"reference and other frozen models": need.frozen, "sampling": need.copy}
     listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
-    cache = 1000 * policy.cache_bytes / 2**20 * samples
-    rest = "activations" + (f" and a KV cache of {cache:.0f} MiB for every 1,000 tokens" if cache else "")
-    say(f"GiB on each device: {listed}. At once, {need.peak / GIB:.1f} of its {capacity / GIB:.1f}, plus {rest}.")
+    say(f"GiB on each device: {listed}. At once, {need.peak / GIB:.1f} of its {capacity / GIB:.1f}, plus activations.")
     if need.peak > USABLE * capacity:
         advice = "; ".join(_advice(policy, need, shards, offload, USABLE * capacity))
         say(f"Warning: that is unlikely to fit. These help: {advice}.")
+    if ranks.platform() == "cuda":
+        if samples and policy.sampler.cache_bytes:
+            tokens = max(USABLE * capacity - need.sampling, 0) // policy.sampler.cache_bytes
+            say(f"The KV cache has room for about {tokens:,.0f} tokens.")
+        if settings.trains:
+            _fit_micro_batch(policy, frozen, need, capacity)

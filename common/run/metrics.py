@@ -115,7 +115,7 @@ class Meter:
         self.episodes = episodes
         self._summarise(episodes, "")
         self.set({"completion_tokens": sum(episode.length for episode in episodes)})
-        logps = np.concatenate([episode.peek("sampler_logps") for episode in episodes])
+        logps = np.concatenate([episode.sampler_logps for episode in episodes])
         if len(logps):
             self.set({"entropy": -logps.mean()})  # the sampler's estimate, which stands if none is trained
 

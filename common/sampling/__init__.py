@@ -1,1 +1,1 @@
-"""Seeded draws, the KV cache and the decoders."""
+"""Seeded draws, and decoding with the model's own KV cache."""

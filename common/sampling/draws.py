@@ -1,28 +1,27 @@
 """Draw tokens from given random numbers, so that a completion depends on neither batching nor ranks."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common import ranks
-from common.console import say
 from common.episodes import Episode
-from common.kernels.trial import Kernels
 
 FIRST_CANDIDATES = 256  # for a nucleus, which is seldom larger
 
 
 def random_stream(episode: Episode) -> np.random.Generator:
-    """The numbers of the episode's next turn, two for each token."""
-    return np.random.default_rng([*episode.seed, len(episode.turns)])
+    """The episode's next random numbers. A token's two depend on the seed, the turn and its place in the turn."""
+    bits = np.random.PCG64([*episode.seed, len(episode.turns)])
+    return np.random.Generator(bits.advance(2 * max(len(episode.ids) - episode.turn_start, 0)))
 
 
 def random_numbers(episodes: Sequence[Episode], tokens: int) -> Tensor:
-    """[episodes, tokens, 2] uniform numbers, decided by each episode's seed and turn."""
+    """[episodes, tokens, 2] uniform numbers, for each episode's next tokens."""
     numbers = [random_stream(episode).random((tokens, 2)) for episode in episodes]
     return torch.from_numpy(np.stack(numbers)).to(ranks.device())
 
@@ -45,23 +44,16 @@ def nucleus_edge(probs: Tensor, top_p: float) -> Tensor:
     return _least_kept(best, top_p * best.sum(1, keepdim=True))
 
 
-@cache
-def _nucleus_kernel(platform: str) -> Kernels:
-    kernels = Kernels()
-    if platform == "cuda":
-        probs = torch.linspace(0, 9, 64, device=ranks.device())[None].softmax(1)
-        if problem := kernels.try_on(lambda: kernels.call("nucleus.edge", nucleus_edge, probs, 0.9)):
-            say(f"--top-p uses plain torch, because its Triton kernel failed: {problem}")
-    return kernels
+# While it samples on CUDA, the fast path sets this to a kernel that gives the same without waiting for the host.
+FIND_EDGE: ContextVar[Callable[[Tensor, float], Tensor]] = ContextVar("find_edge", default=nucleus_edge)
 
 
 def _edge(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     if top_k:
         best = probs.topk(min(top_k, probs.shape[1])).values
         return _least_kept(best, top_p * best.sum(1, keepdim=True))
-    if probs.dtype != torch.float32:
-        return nucleus_edge(probs, top_p)
-    return _nucleus_kernel(ranks.platform(probs.device)).call("nucleus.edge", nucleus_edge, probs, top_p)
+    on_device = probs.dtype == torch.float32 and probs.device == ranks.device()
+    return (FIND_EDGE.get() if on_device else nucleus_edge)(probs, top_p)
 
 
 def _inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Decide at start-up which path a model can take, by comparing each with the model's own forward pass."""
+"""Find out at start-up how a model can be run, by comparing each way with its own forward pass on a few tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,29 +9,95 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common import ranks
+from common import _fast, ranks
 from common.chat.tokenizer import Tokenizer
+from common.console import say
 from common.episodes import Episode, Prompt
 from common.errors import brief, require
-from common.fast.engine import Lockstep
-from common.fast.runner import Runner
-from common.fast.sparse_probe import Attention, NotingLayout
-from common.models import patches
+from common.models import loader
+from common.models.batches import at_output_layer, decoder_start, image_inputs, logits_and_hidden, pad
 from common.models.loader import LogitTransform, Source
-from common.models.packing import pack, pad
-from common.models.padded import decoder_start, hidden_states, image_inputs, logits_and_hidden
-from common.sampling.padded_decoding import PaddedDecoder
+from common.models.settings import Settings
+from common.sampling.other_models import PaddedDecoder
+from common.sampling.sampler import CachedDecoder, Decoder, Sampler
 
 NEW_TOKENS = 3
-TRIAL_WINDOW = 3
 LOUDER = 64
-WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
 
 
-def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    actual, expected = (
-        logits.nan_to_num(torch.nan, neginf=0).clamp(min=-1e4) for logits in (actual, expected)
-    )  # banned tokens
+def choose_path(
+    model: PreTrainedModel, source: Source, tokenizer: Tokenizer, settings: Settings, frozen: bool
+) -> tuple[bool, tuple[type, ...], Sampler]:
+    """Whether the model takes the fast path, the types in which its output layer is a plain matmul, and its sampler."""
+    dtype, speedups = ranks.compute_dtype(settings.precision), settings.fast_path and _fast.PRESENT
+    images = source.kind == "image-text" and settings.images
+    if not frozen:
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+        say(f"Running on {device}, in {str(dtype).removeprefix('torch.')}.")
+    with _on_device(model):
+        probe = Probe(model, source, tokenizer, tolerance=0.1 if settings.load_in_4bit or source.quantised else 1e-3)
+        if not speedups:
+            obstacle: str | None = "common/fast is missing" if settings.fast_path else "--no-fast-path was given"
+        else:
+            obstacle = "its prompts may have images" if images else probe.try_fast_path(settings.longest)
+        plain_head = not obstacle or probe.head_is_plain()
+        usual = not obstacle or (not images and probe.decodes(partial(CachedDecoder, model, budget=4)))
+        cached = usual or probe.cache_works()
+    if speedups:
+        _fast.load("patches").speed_up(model)
+    head_types = (nn.Linear, type(model.get_output_embeddings())) if plain_head else ()
+    if not obstacle:
+        if not frozen:
+            say(f"{source.name} takes the fast path.")
+        return True, head_types, _fast.load("engine").Engine(model, settings, probe.cache_elements, tokenizer.stops)
+
+    slow = "" if cached or frozen else " It samples without a cache, which is slow."
+    large = "" if plain_head else " A forward pass holds all its logits."
+    idle = " --compile has no effect there." if settings.compile else ""
+    say(f"{source.name} takes the padded path, because {obstacle}.{slow}{large}{idle}")
+
+    def make_decoder(copy: PreTrainedModel, episodes: Sequence[Episode], new_tokens: int) -> Decoder:
+        if usual:
+            return CachedDecoder(copy, episodes, settings.budget)
+        return PaddedDecoder(copy, tokenizer, episodes, cached, settings.budget)
+
+    return False, head_types, Sampler(model, dtype, make_decoder, speedups, tokenizer.stops)
+
+
+@contextmanager
+def _lent(tensors: Iterable[Tensor]) -> Iterator[None]:
+    homes = [(tensor, tensor.data) for tensor in tensors]
+    try:
+        for tensor, data in homes:
+            tensor.data = data.to(ranks.device())
+        yield
+    finally:
+        for tensor, data in homes:
+            tensor.data = data
+
+
+@contextmanager
+def _on_device(model: PreTrainedModel) -> Iterator[None]:
+    """Compute on this rank's device in true float32, and leave the model where it is.
+
+    A layer is on the device only while it runs, since a model that is yet to be sharded may not fit.
+    """
+    blocks = loader.blocks(model, loader.decoder_layers(model))
+    in_blocks = {weight for block in blocks for weight in block.parameters()}
+    the_rest = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in in_blocks]
+    with _lent(the_rest), ExitStack() as undo, ExitStack() as running:
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # as in NVIDIA's containers. It rounds too much
+            undo.callback(torch.set_float32_matmul_precision, "high")
+            torch.set_float32_matmul_precision("highest")
+        for block in blocks:
+            arrive = block.register_forward_pre_hook(lambda block, _: running.enter_context(_lent(block.parameters())))
+            undo.enter_context(arrive)
+            undo.enter_context(block.register_forward_hook(lambda *_: running.close(), always_call=True))
+        yield
+
+
+def same_logits(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    actual, expected = (x.nan_to_num(torch.nan, neginf=0).clamp(min=-1e4) for x in (actual, expected))  # banned tokens
     bound = tolerance * (expected.std() + expected.abs().max() / 100)
     return bool(((actual - expected).abs() <= bound).all())
 
@@ -43,26 +110,27 @@ class Probe:
         self.model, self.source, self.tokenizer, self.tolerance = model, source, tokenizer, tolerance
         # On a GPU, a model may bring kernels of its own, as recurrent layers do, that multiply in TF32.
         self.own_tolerance = max(tolerance, 0.02) if ranks.platform() == "cuda" else tolerance
-        self.cache_elements = 0  # for a token on the fast path, once that has been tried
-        self.attentions: set[Attention] = set()  # likewise
+        self.cache_elements = 0  # in the fast path's KV cache for a token, once that path has been tried
         pool = [i for i in range(min(len(tokenizer.inner), 300)) if i not in tokenizer.placeholder_ids][-20:]
         t = (pool * 20)[:20]
         pairs = [(t[:6], t[6:9]), (t[:6], t[9:12]), (t[:2] + t[12:13], t[13:16])]
         self.episodes = [Episode(Prompt(prompt), ids=reply, chosen=[True] * NEW_TOKENS) for prompt, reply in pairs]
         self.expected = torch.stack([self._alone(episode) for episode in self.episodes])  # [3, NEW_TOKENS, V]
         first = self._alone(Episode(Prompt(t[:6]), ids=t[6:7], chosen=[True]))
-        causal = _close(first, self.expected[0, :1], 5 * self.own_tolerance)
+        causal = same_logits(first, self.expected[0, :1], 5 * self.own_tolerance)
         require(causal, f"{source.name} is not a causal language model: later tokens change its predictions.")
 
     def _inputs(self, episode: Episode) -> tuple[dict[str, Tensor], Tensor]:
         inputs, predictors = pad([episode], decoder_start(self.model))
-        inputs |= image_inputs(self.model, self.tokenizer, [episode], inputs["input_ids"])
-        return {name: x.to(self.model.device) for name, x in inputs.items()}, predictors.to(self.model.device)
+        inputs = {name: x.to(self.model.device) for name, x in inputs.items()}
+        images = image_inputs(self.model, self.tokenizer, [episode], inputs["input_ids"])
+        return inputs | images, predictors.to(self.model.device)
 
     def _alone(self, episode: Episode) -> Tensor:
         return logits_and_hidden(self.model, *self._inputs(episode))[0]
 
-    def _decode(self, make: Callable[[list[Episode]], Any]) -> Tensor:
+    def decoded(self, make: Callable[[list[Episode]], Any]) -> Tensor:
+        """The logits that a decoder gives the episodes, token by token."""
         decoder = make([Episode(episode.prompt) for episode in self.episodes])
         logits = [decoder.logits]
         for t in range(NEW_TOKENS - 1):
@@ -70,91 +138,38 @@ class Probe:
             logits.append(decoder.logits)
         return torch.stack(logits, dim=1)
 
-    def _packed(self) -> Tensor:
-        model, device = self.model, self.model.device
-        tree, predictors = pack(self.episodes)
-        ids, positions = tree.ids[None].to(device), tree.positions[None].to(device)
-        layout = NotingLayout(tree.ends, device, self.attentions)
-        output = patches.trunk(model)(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)
-        hidden = output.last_hidden_state[0, predictors]
-        return LogitTransform.of(model)(model.get_output_embeddings()(hidden)).view_as(self.expected)
-
     @torch.no_grad()
-    def _mismatch(self, tolerance: float, *attempts: Callable[[], Tensor]) -> str | None:
+    def mismatch(self, tolerance: float, *attempts: Callable[[], Tensor]) -> str | None:
         try:
-            agree = all(_close(attempt(), self.expected, tolerance) for attempt in attempts)
+            agree = all(same_logits(attempt(), self.expected, tolerance) for attempt in attempts)
         except Exception as error:  # an unknown architecture can fail in any way, and each one means "no"
             return f"a trial pass failed ({brief(error, 100)})"
         return None if agree else "a trial pass differed from its own forward pass"
 
-    def _obstacle(self, longest: int) -> str | None:
-        """What a few tokens cannot show."""
-        if self.source.kind == "encoder-decoder":
-            return "it is an encoder-decoder model"
-        if not self._has_plain_head():
-            return "its output layer is not a plain linear one"
-        if others := self._layer_kinds() - {"full_attention", "sliding_attention"}:
-            return f"it has layers of the kind {', '.join(sorted(others))}"
-        for name in () if self._layer_kinds() == {"full_attention"} else WINDOW_SETTINGS:
-            if name != "sliding_window" and (window := self._short_window(name, longest)):
-                return f"its {name} of {window} is shorter than the longest sequence"
-        if not patches.trunk(self.model).is_backend_compatible():
-            return "its attention cannot be replaced"
-        return None
+    def decodes(self, make: Callable[[list[Episode]], Any]) -> bool:
+        return not self.mismatch(self.own_tolerance, lambda: self.decoded(make))
 
-    def _has_plain_head(self) -> bool:
-        return type(self.model.get_output_embeddings()) is nn.Linear
-
-    def _layer_kinds(self) -> set[str]:
-        return set(getattr(self.source.text_config, "layer_types", None) or ())
-
-    def _short_window(self, name: str, longest: int) -> int | None:
-        window = getattr(self.source.text_config, name, None)
-        return window if isinstance(window, int) and 0 < window < longest else None
+    def cache_works(self) -> bool:
+        """Whether `PaddedDecoder` can join and copy the rows of this model's cache."""
+        return self.decodes(partial(PaddedDecoder, self.model, self.tokenizer, cached=True, budget=1))
 
     def try_fast_path(self, longest: int) -> str | None:
         """Put the model on the fast path, or leave it as it is and say why not."""
-        if reason := self._obstacle(longest):
-            return reason
-        window = self._short_window("sliding_window", longest)
-        if not window:
-            return self._try_packed()
-        # A few tokens never reach the end of a real window. So try a tiny one, and see that it has an effect.
-        with patches.narrowed_window(self.model, TRIAL_WINDOW):
-            narrow = Probe(self.model, self.source, self.tokenizer, self.tolerance)
-            ignored = window > TRIAL_WINDOW and _close(narrow.expected, self.expected, self.tolerance)
-            if ignored and self._layer_kinds() != {"full_attention"}:
-                return f"its sliding_window of {window} cannot be checked"
-            reason = narrow._try_packed()
-        self.cache_elements, self.attentions = narrow.cache_elements, narrow.attentions
-        return reason
-
-    def _try_packed(self) -> str | None:
-        original = patches.trunk(self.model).config._attn_implementation
-        patches.install(self.model)
-        runner = Runner(self.model, budget=64)
-        decoder = partial(Lockstep, runner, new_tokens=NEW_TOKENS)
-        reason = self._mismatch(self.tolerance, self._packed, lambda: self._decode(decoder))
-        self.cache_elements = runner.cache.elements_per_token
-        if reason:
-            patches.trunk(self.model).set_attn_implementation(original)
-        return reason
+        return _fast.load("path").obstacle(self, longest)
 
     def head_is_plain(self) -> bool:
-        """Whether the logits follow from the output layer's input, weights and `LogitTransform` alone."""
+        """Whether the logits follow from the output layer's input, its weights and `LogitTransform` alone."""
+        head = self.model.get_output_embeddings()
 
-        def through_head() -> Tensor:
-            hidden = [hidden_states(self.model, *self._inputs(episode)) for episode in self.episodes]
-            return LogitTransform.of(self.model)(self.model.get_output_embeddings()(torch.stack(hidden)))
+        def through_head(episode: Episode) -> Tensor:
+            inputs, predictors = self._inputs(episode)
+            with at_output_layer(self.model, predictors) as hidden:
+                self.model(**inputs, use_cache=False)
+            return LogitTransform.of(self.model)(head(hidden[-1]))
 
-        if not self._has_plain_head():
+        if type(head) is not nn.Linear:
             return False
         # An unknown soft cap would hardly show in small logits, and training makes them larger.
-        with self.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: LOUDER * logits):
+        with head.register_forward_hook(lambda _, __, logits: LOUDER * logits):
             louder = Probe(self.model, self.source, self.tokenizer, self.tolerance)
-            return not louder._mismatch(self.tolerance, through_head)
-
-    def cache_works(self) -> bool:
-        """Whether the model's own cache gives the right logits behind left padding, with its rows joined and copied."""
-        decoder = partial(PaddedDecoder, self.model, self.tokenizer, cached=True, budget=1)
-        return not self._mismatch(self.own_tolerance, lambda: self._decode(decoder))
+            return not louder.mismatch(self.tolerance, lambda: torch.stack([*map(through_head, self.episodes)]))

@@ -1,27 +1,20 @@
 """The C kernels against float64 and against the torch code that GPUs run."""
 
-import copy
 import shutil
 from functools import cache
 
-import peft
 import pytest
 import torch
 import transformers
 from support import FAST
 
-from benchmark import tiny, tiny_configs
+from benchmark import tiny_configs
 from benchmark.runs import metrics, rollouts, train
-from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
-from common.fast import attention, paged
+from common.fast import paged, patches
 from common.fast.cpu import linear, native, panels
 from common.fast.engine import Lockstep
 from common.fast.runner import Runner
-from common.models import patches
-from common.models.loader import Source
-from common.models.packing import merge
-from common.policy import Policy, Settings
 
 pytestmark = pytest.mark.skipif(not (linear.ENABLED and shutil.which("gcc")), reason="needs x86 and gcc")
 
@@ -77,89 +70,6 @@ def test_a_row_of_a_product_depends_on_neither_threads_nor_other_rows(threads, r
     assert_product(result, x, weight, 0)
     torch.set_num_threads(1)
     assert torch.equal(result[-1:], panels.product(native.library(), x[-1:], weight, None))
-
-
-@pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "spread"),
-    [(9, 3, 64, 1), (2, 2, 5, 1), (4, 1, 300, 1), (100, 1, 4, 1), (4, 2, 8, 6)],
-)
-@pytest.mark.parametrize(("kernel", "threads"), [("c", 1), ("c", 2), ("c", 4), ("torch", 1)], indirect=["threads"])
-def test_packed_attention_has_a_dense_masks_gradient(monkeypatch, kernel, threads, heads, key_heads, size, spread):
-    if kernel == "c":
-        monkeypatch.setattr(attention.PackedLayout, "_blockwise", lambda *_: pytest.fail("the kernel did not run"))
-    else:
-        monkeypatch.setattr(attention._Native, "serves", lambda *_: False)
-    torch.manual_seed(0)
-    for sequences in ([[1]], [[1] * 40 + [2] * 300, [1] * 40 + [3] * 7, [1] * 9 + [4], [5] * 30]):
-        ends = merge(sequences).ends
-        qkv = [(spread * torch.randn(1, n, len(ends), size)).requires_grad_() for n in (heads, key_heads, key_heads)]
-        tokens = torch.arange(len(ends))
-        mask = (tokens <= tokens[:, None]) & (tokens[:, None] < ends)
-        dense = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in qkv), mask, enable_gqa=True)
-        ours = attention.PackedLayout(ends, ends.device).attend(None, *qkv, size**-0.5, None).transpose(1, 2)
-        grad = torch.randn_like(ours)
-        results = [(y.float(), *torch.autograd.grad(y, qkv, grad.to(y.dtype))) for y in (ours, dense)]
-        torch.testing.assert_close(*results, atol=5e-5 * spread**2, rtol=1e-4)
-
-
-def test_packed_attention_does_not_hide_an_overflow():
-    q, k, v = torch.ones(3, 1, 1, 4, 8)
-    q[0, 0, 2, 0] = torch.nan
-    output = attention.PackedLayout(merge([[1] * 4]).ends, q.device).attend(None, q, k, v, 1.0, None)
-    assert output[0, :, 0, 0].isnan().tolist() == [False, False, True, False]
-
-
-def fused_modules(model):
-    patches.reroute(model)
-    patches.fuse(model)
-    return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
-
-
-@pytest.mark.parametrize("variant", ["plain", "bias", "frozen", "adapter", "huge gates", "large epsilon"])
-def test_fused_norms_and_gates_equal_the_models_own(threads, variant):
-    torch.manual_seed(0)
-    options = {"mlp_bias": variant == "bias", "rms_norm_eps": 0.01 if variant == "large epsilon" else 1e-6}
-    config = transformers.LlamaConfig(**tiny_configs.ATTENTION | {"intermediate_size": 77}, **options)
-    own = transformers.LlamaModel(config).eval()
-    for name, weight in own.named_parameters():
-        weight.data.normal_(std=50 if variant == "huge gates" and "gate_proj" in name else 0.2)
-        weight.requires_grad_(variant != "frozen" or "embed" in name)
-    fused = copy.deepcopy(own)
-    assert fused_modules(fused) == {"LlamaRMSNorm", "LlamaMLP"}
-    if variant == "adapter":  # added afterwards, as a fork might
-        for model in (own, fused):
-            torch.manual_seed(1)
-            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False), model)
-    ids, grad = torch.randint(2, 20, (40, 31)), torch.randn(40, 31, config.hidden_size)
-    results = []
-    for model in (fused, own):
-        output, trained = model(ids)[0], [weight for weight in model.parameters() if weight.requires_grad]
-        with torch.no_grad():
-            results.append([model(ids)[0], output, *torch.autograd.grad(output, trained, grad)])
-    for ours, expected in zip(*results, strict=True):
-        assert (ours - expected).norm() <= 1e-4 * expected.norm()
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "expected"),
-    [
-        ("qwen2", {}, {"Qwen2RMSNorm", "Qwen2MLP"}),
-        ("llama", {"hidden_act": "gelu"}, {"LlamaRMSNorm"}),
-        ("gemma2", {}, set()),  # its norm adds 1 to the weight, and its gate is a GELU
-    ],
-)
-def test_only_modules_that_compute_the_same_are_fused(kind, options, expected):
-    config = transformers.AutoConfig.for_model(kind, **tiny_configs.ATTENTION, **options)
-    assert fused_modules(transformers.AutoModel.from_config(config)) == expected
-
-
-def test_a_policy_is_fused_by_default_and_only_its_reference_is_halved(tmp_path):
-    source = Source(str(tiny.build("llama", tmp_path, dtype=torch.bfloat16)))
-    policy = Policy(Tokenizer(source), Settings(longest=40, longest_prompt=10))
-    for model, kind in (policy, linear.FastLinear), (policy.reference(), linear.HalvedLinear):
-        for layer in model.layers:
-            assert "forward" in vars(layer.mlp) and "forward" in vars(layer.input_layernorm)
-            assert type(layer.mlp.up_proj) is kind
 
 
 def test_packed_weights_take_only_what_they_can_read_and_are_never_stale():

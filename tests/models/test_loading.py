@@ -100,7 +100,8 @@ def test_four_bit_codes_in_a_floating_type_are_not_rounded_for_sampling(small, m
 def test_experts_are_said_to_stay_unquantised_and_sample_by_grouped_products(model, capsys):
     policy = policy_of(model("qwen3_moe"), lora_rank=2, lora_targets=(), load_in_4bit=True)
     assert "cannot quantise the experts" in capsys.readouterr().out
-    assert policy.sampler.model.config._experts_implementation == "grouped_mm"
+    with policy.sampler.current_weights():
+        assert policy.sampler.model.config._experts_implementation == "grouped_mm"
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])

@@ -1,23 +1,16 @@
 """Seeded random checks of the prefix tree, its attention and the micro-batch plan."""
 
-import copy
-import pickle
 import random
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
-from transformers import Gemma2Config
 
-from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.fast import rehearsal
 from common.fast.attention import PackedLayout
-from common.fast.sparse_probe import Attention, block_sparse_problem
-from common.models.loader import Source
-from common.models.packing import merge, pack, pad
-from common.models.planning import plan
-from common.policy import Policy, Settings
+from common.fast.packing import merge, pack
+from common.models.batches import pad, plan
 
 
 def random_episodes(rng):
@@ -76,16 +69,19 @@ def test_a_windows_block_table_misses_nothing_and_skips_far_blocks(window):
     assert mask.to_dense().sum() < layout._block_mask(None).to_dense().sum()
 
 
-def test_the_block_sparse_kernel_passes_its_check_and_a_wrong_mask_fails_it(monkeypatch):
-    setting = (
-        Gemma2Config(num_attention_heads=4, num_key_value_heads=2, head_dim=16),
-        torch.device("cpu"),
-        torch.float32,
-    )
-    assert block_sparse_problem(*setting) is None
-    assert block_sparse_problem(*setting, [Attention(((2, 16),) * 3, None, window=True, sinks=True)]) is None
-    monkeypatch.setattr(PackedLayout, "_block_mask", lambda *_: None)
-    assert block_sparse_problem(*setting) == "it differs from the plain kernel"
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (2, 2, 5)])
+def test_packed_attention_has_a_dense_masks_gradient(heads, key_heads, size):
+    torch.manual_seed(0)
+    for sequences in ([[1]], [[1] * 40 + [2] * 300, [1] * 40 + [3] * 7, [1] * 9 + [4], [5] * 30]):
+        ends = merge(sequences).ends
+        qkv = [torch.randn(1, n, len(ends), size, requires_grad=True) for n in (heads, key_heads, key_heads)]
+        tokens = torch.arange(len(ends))
+        mask = (tokens <= tokens[:, None]) & (tokens[:, None] < ends)
+        dense = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in qkv), mask, enable_gqa=True)
+        ours = PackedLayout(ends, ends.device).attend(None, *qkv, size**-0.5, None).transpose(1, 2)
+        grad = torch.randn_like(ours)
+        results = [(y.float(), *torch.autograd.grad(y, qkv, grad.to(y.dtype))) for y in (ours, dense)]
+        torch.testing.assert_close(*results, atol=5e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("path", ["packed", "padded", "encoder"])
@@ -111,28 +107,3 @@ def test_ranks_get_like_work_and_groups_stay_whole():
     assert [len(part) for part in plan(episodes, 1400, 3, packed=True)] == [16, 16, 16]
     assert [len(part) for part in plan(episodes, 300, 1, packed=True)] == [8] * 6
     assert plan([], 300, 2, packed=True) == [[], []]
-
-
-@pytest.mark.parametrize(
-    ("options", "passes"),
-    [({}, 1), ({"micro_batch_tokens": 800}, 3), ({"precision": "bfloat16"}, 3), ({"fast_path": False}, 3)],
-    ids=str,
-)
-def test_only_default_float32_packed_passes_grow_without_a_gradient(model, options, passes):
-    policy = Policy(Tokenizer(Source(model())), Settings(longest=40, longest_prompt=10, **options))
-    episodes = [Episode(Prompt([i] * 2), ids=[5] * 30, chosen=[True] * 30) for i in range(60)]
-    assert len(policy.micro_batches(episodes)) == 3
-    with torch.no_grad():
-        assert len(policy.micro_batches(episodes)) == passes
-
-
-def test_episodes_from_other_ranks_are_planned_without_unpacking_and_are_the_same_to_any_reader():
-    episodes = random_episodes(random.Random(0))
-    for episode in episodes:
-        episode.sampler_logps, episode.reward = [-1 / 3] * episode.length, 1.0
-    episodes[0].token_rewards = [None]
-    received = pickle.loads(pickle.dumps(episodes))
-    assert plan(received, 99, 2, packed=True) == plan(episodes, 99, 2, packed=True)
-    assert not any(isinstance(episode.peek("ids"), list) for episode in received)
-    received[1].ids = episodes[1].ids = [5]
-    assert received[1].peek("ids") == [5] and copy.deepcopy(received) == received == episodes

@@ -10,9 +10,10 @@ from benchmark.runs import metrics, train
 from common.chat.tokenizer import Tokenizer
 from common.errors import UserError
 from common.fast import attention, graphs, rehearsal
+from common.fast.packing import merge
 from common.fast.rehearsal import DEVICE
+from common.kernels.trial import Trial
 from common.models.loader import Source
-from common.models.packing import merge
 from common.policy import Policy, Settings
 
 
@@ -47,7 +48,7 @@ def test_a_graph_that_would_replay_wrongly_is_not_used(gpu, capsys):
         calls.append(1)
         return x * len(calls)  # a graph keeps the number that it was captured with
 
-    assert graphs.replayable(step, torch.nn.Module()) is step
+    assert graphs.replayable(step, Trial()) is step
     assert "differs from the plain step" in capsys.readouterr().out
 
 
@@ -97,7 +98,7 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
         attention, "flex_attention", torch.compile(attention.flex_attention, backend=backend, dynamic=True)
     )
     ends = merge([[0] * 200]).ends
-    attention.PackedLayout(ends, ends.device, True).attend(None, *torch.randn(3, 1, 2, 200, 16), 0.25, 1.5)
+    attention.PackedLayout(ends, ends.device)._sparse(*torch.randn(3, 1, 2, 200, 16), 0.25, 1.5, None, None)
     assert "1.5" in traced[0] and ".item()" not in traced[0]
 
 
@@ -105,7 +106,7 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "replacement", "message"),
     [
-        ("common.sampling.paths.block_sparse_problem", lambda *_: "no", "never called _sparse"),
+        ("common.fast.attention.PackedLayout._block_mask", lambda *_: None, "fell back from FlexAttention"),
         ("common.sampling.probe.Probe.try_fast_path", lambda *_: "no", "fell back to the padded path"),
         ("gpo.group_advantages", lambda rewards: rewards - rewards.mean(), "gradient_error is over"),
         ("common.run.checkpoints.load", lambda *_: {}, "resume_error is over"),
@@ -146,6 +147,7 @@ def test_the_speed_stages_timed_lines(gpu, monkeypatch, tmp_path):
     """With a clock that ticks once a token, and limits of one byte and one FLOP a second."""
     monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen3", 0, 0, 0, 1, 4, 2))
     sizes = {"TIMED": True, "ROWS": (16,), "PROMPT_TOKENS": 8, "DECODED": 2, "PROMPTS": 1, "WORDS": 2, "NEW_TOKENS": 2}
+    sizes["STEP_GIB"] = {"toy": 0}
     limits = {"_bandwidth": lambda: 1, "matmul_limit": lambda: 1, "_seconds": lambda work: work.args[-1]}
     for name, value in (sizes | limits).items():
         monkeypatch.setattr(speed, name, value)

@@ -50,12 +50,14 @@ def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_re
         engine, table = policy.sampler, torch.zeros(64, dtype=torch.long, device=DEVICE)
         cache = engine.decoder([Episode(Prompt([9] * 50))], 1).runner.cache
         traces = []
+        table[: len(numbers := paged.page_table(batches[0]))].copy_(numbers)
+        runner.forward(engine.model, cache, engine.kernels, 1, table)  # the kernels' trial
         for tokens in batches:
             table[: len(numbers := paged.page_table(tokens))].copy_(numbers)
             reads = rehearsal.DEVICES.host_reads
             traces.append(trace(lambda: runner.forward(engine.model, cache, engine.kernels, 1, table)))
             assert rehearsal.DEVICES.host_reads == reads
-    assert engine.kernels.state == "triton"
+    assert engine.kernels.passing
     assert traces[0] == traces[1] and sum("launch" in str(line[0]) for line in traces[0]) >= 6
 
 
@@ -66,25 +68,27 @@ def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, small, monkeypatch):
     captures, capture = [], graphs._capture
     monkeypatch.setattr(graphs, "_capture", lambda step, pool: captures.append(step.args) or capture(step, pool))
     monkeypatch.setattr(runner, "ROOM", 1)
+    monkeypatch.setattr(graphs, "PATIENCE", 2)
     graphed = train("grpo", **small("grpo", **options))
     assert {rows for *_, rows, _ in captures} == {8, 16} and len(captures) > 3
     assert rollouts(graphed) == rollouts(train("grpo", **small("grpo", fast_path=False, **options)))
 
 
 @pytest.mark.parametrize("kernel", ["pointwise.gate", "paged.attend"])
-def test_a_wrong_kernel_is_found_at_start_up_and_costs_one_line(gpu, small, monkeypatch, capsys, kernel):
+def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(gpu, small, monkeypatch, capsys, kernel):
     file, name = kernel.split(".")
     right = getattr(module := import_module(f"common.fast.triton.{file}"), name)
     monkeypatch.setattr(module, name, lambda *inputs: 1.1 * right(*inputs))
     run = train("grpo", **small("grpo", **SHORT | {"steps": 2}))
-    assert capsys.readouterr().out.count(f"the Triton kernels failed: {kernel} differs") == 1
+    assert capsys.readouterr().out.count(f"because {kernel} failed: it differs") == 1
     assert max(row["sampler_gap"] for row in metrics(run)) < 1e-4
 
 
 @pytest.mark.parametrize("room", [True, False])
 @pytest.mark.slow
 def test_an_adapter_is_merged_for_sampling_alone_if_there_is_room(gpu, small, monkeypatch, capsys, room):
-    monkeypatch.setattr("common.models.lora.mergeable_bytes", lambda model: 1 if room else 2**60)
+    monkeypatch.setattr("common.fast.engine.free_memory", lambda: 2**30 * room)
+    monkeypatch.setattr("common.fast.engine.Engine._capacity", lambda *_: 99)
     flags = small("grpo", lora_rank=2, learning_rate=0.05, **SHORT | {"steps": 2, "kl_coef": 0.3})
     last = metrics(train("grpo", **flags))[-1]
     assert capsys.readouterr().out.count("no room for a copy") == (not room)

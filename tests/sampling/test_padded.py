@@ -80,4 +80,4 @@ def test_an_unknown_soft_cap_is_noticed_while_the_logits_are_still_small(small, 
     shape = ATTENTION | {"num_hidden_layers": 3, "lru_width": 32}
     monkeypatch.setitem(tiny.CONFIGS, "capped", lambda: RecurrentGemmaConfig(**shape))
     train("grpo", **small("grpo", model=tiny.build("capped", tmp_path), steps=1, max_new_tokens=2))
-    assert "A pass holds all its logits" in capsys.readouterr().out
+    assert "A forward pass holds all its logits" in capsys.readouterr().out

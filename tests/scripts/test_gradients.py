@@ -118,7 +118,7 @@ def test_gpo_log_probability(small):
 
 def test_sampling_without_a_cache(small, monkeypatch):
     cached = train("grpo", **small("grpo", "bloom"))
-    monkeypatch.setattr("common.sampling.probe.Probe.cache_works", lambda self: False)
+    monkeypatch.setattr("common.sampling.probe.Probe.decodes", lambda self, decoder: False)
     assert rollouts(train("grpo", **small("grpo", "bloom", micro_batch_tokens=99))) == rollouts(cached)
 
 

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#pragma omp declare simd notinbranch  // glibc has a version for vectors
+float expf(float) __attribute__((const));
 
 typedef float vector __attribute__((vector_size(32), aligned(4)));  // D counts these, not floats
 #define MAX_D 32

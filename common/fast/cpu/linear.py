@@ -1,4 +1,4 @@
-"""Linear layers for x86 CPUs, where float32 products can be up to twice as fast as PyTorch's default."""
+"""Linear layers for x86 CPUs, where float32 matmuls can be up to twice as fast as PyTorch's default."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -75,19 +75,10 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class FastLinear(nn.Linear):
     packed: panels.Panels | None = None  # while sampling
+    matmul = staticmethod(product)  # for the log-probabilities, which use the output layer in tiles
 
     def forward(self, x: Tensor) -> Tensor:
         return self.packed(x) if self.packed and self.packed.takes(x) else _forward(x, self.weight, self.bias)
-
-
-class HalvedLinear(FastLinear):
-    """A frozen layer that stores its weight in bfloat16. Whoever reads `weight` still gets float32."""
-
-    stored: nn.Parameter
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return self.stored.float()
 
 
 class FastConv1D(Conv1D):

@@ -22,11 +22,6 @@ SIGNATURES = {  # a letter for each argument: pointer, integer or float
     "times_panels": "pppiii",
     "times_weight": "pppiiiiiii",
     "attend": "pppppppiiiiif",
-    "attend_packed": "ppppppppiiiiif",
-    "normalize": "pppiif",
-    "normalize_backward": "pppppiif",
-    "gate": "pppi",
-    "gate_backward": "pppppi",
 }
 
 

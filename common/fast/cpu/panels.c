@@ -3,7 +3,8 @@
 #include <omp.h>
 #include <string.h>
 
-#include "kernels.h"
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -22,6 +23,11 @@ typedef float quad __attribute__((vector_size(16), aligned(4)));
 typedef int order __attribute__((vector_size(16)));
 
 const int width = WIDTH;
+
+typedef struct {
+    const float *data;
+    long down, across;  // the strides of a row and of a column
+} Matrix;
 
 typedef struct {
     const vector *panel;  // [depth, WIDTH]
@@ -121,7 +127,8 @@ void make_panels(const float *weight, float *panels, long k, long n, long down, 
     }
 }
 
-void multiply(Matrix x, Matrix weight, float *y, long pitch, long m, long k, long n) {
+// On one thread. Rows of y are `pitch` apart.
+static void multiply(Matrix x, Matrix weight, float *y, long pitch, long m, long k, long n) {
     _Alignas(64) float block[HEIGHT * DEPTH], panel[DEPTH * WIDTH] = {0};
     Matrix w = {weight.data, weight.across, weight.down};  // [k, n]
     for (long top = 0, height; top < m; top += height) {

@@ -1,4 +1,4 @@
-"""Decoding on the padded path, through the model's own forward pass and cache."""
+"""Decoding where `CachedDecoder` does not serve: images, encoder-decoders, and recurrent or unusual caches."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode
-from common.models.packing import padded
-from common.models.padded import accepts, decoder_start, image_inputs
+from common.models.batches import accepts, decoder_start, image_inputs, padded
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -85,8 +84,8 @@ class PaddedDecoder:
 
     def _prefill(self, episodes: list[Episode], ids: Tensor, mask: Tensor, *prompts: Tensor) -> tuple[Tensor, State]:
         model, device = self.model, self.model.device
-        images = {name: x.to(device) for name, x in image_inputs(model, self.tokenizer, episodes, ids).items()}
         ids, mask, *encoded = (x.to(device) for x in (ids, mask, *prompts))
+        images = image_inputs(model, self.tokenizer, episodes, ids)
         state: State = {"attention_mask": mask}
         if encoded:
             hidden = model.get_encoder()(input_ids=encoded[0], attention_mask=encoded[1])[0]
