@@ -1,38 +1,58 @@
-"""Find the answer in a reply and compare it with the gold one. In doubt, a reply is wrong."""
+"""Check a reply against the gold answer: extract at most one answer from the reply, and then compare.
+
+Extraction never sees the gold answer. It knows only whether to read a number, a choice's letter or a text.
+So a reply that offers several answers cannot be paid for whichever of them is right.
+"""
 
 import re
 from decimal import Decimal
-from fractions import Fraction
+from typing import Any
 
 from common.chat.reasoning import THINK
-from common.rewards.numbers import MAX_NUMBER_CHARS, NUMBER, plain, stands_alone, value
+from common.errors import brief, require
+from common.rewards.numbers import MAX_NUMBER_CHARS, last_number, only_number, parse_number, plain
 
-MISSING = re.compile(r"nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?", re.I)  # in tables
-_LIST_GAP = re.compile(r"[\s,;]*(or)?\s*")
-_EMPTY = re.compile(r"[\s.]*|\\phantom\{[^{}]*\}")
-# In a marked answer, beside its number, which is written as 0 here.
-_FORMULA = re.compile(
-    r"\\[a-z]{2}|[<>≤≥≠±∞_×]|0 *(?:!|[+/-] ?(?:\(|\w\b)|\(\w\b\S|[^\W\dmsghLCFK]\b(?! \w))|\b\w ?[+-] ?0|\w\(0"
-    r"|\b(?:not|than|least|most)\b"
-)
-# Left of an equals sign: `x^2`, `x + y`, or the middle of `x = 1 or x = 2`.
-_UNSOLVED = re.compile(r"\d[a-z]\b|\b[a-z] ?[\^+*/-]|(?:[\^+*-]|,|\bor|\band) *[a-z]\s*$")
-_SECOND_THOUGHT = re.compile(r"\b(?:(?i:wait|actually|or|maybe|yes|no|true|false)|[A-HJ])\b")
-_CUE = re.compile(
-    r"(?<!wrong )(?<!other )(?<!incorrect )(?<!this )(?<!that )\b(?:answer|option|choice)"
-    r"\W{0,3}(?: is\b| would be\b|:)[\s:*]*(?:(?:option|choice) )?",
-    re.I,
-)
+_OR = " <OR> "  # between the names of a gold answer that has several
+_MISSING = r"(?i)nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?"  # in tables
+_NO_SINGLE_ANSWER = r"""(?x)  # as Python writes such a cell
+      (?P<object>   \[* \{' )
+    | (?P<letters>  \[ '\(?[A-Za-z]\)?' (?: ,[ ] '\(?[A-Za-z]\)?' )+ \] )"""
+_UNREADABLE = r"""(?x)
+      (?P<decimal_comma>  -?\d+ (?:[.\s]\d{3})* (?:,\d+)? )  # 1.234,5
+    | (?P<accounting>     \( [\d,.]+\d \) (?<!,\d\)) )       # (1,234)
+    | (?P<list>           \[+ ['"] .* \] )"""
 
-
-def parse_number(text: str) -> Fraction | None:
-    """The value of a text that is a single number, give or take currency, a unit and a full stop."""
-    text = plain(text, units=False).replace("$", "").strip().removesuffix(".").strip()
-    return value(text) if NUMBER.fullmatch(text) else None
+_EMPTY = r"[\s.]*|\\phantom\{[^{}]*\}"
+# Markdown headings start with #### too. So a number must not be a heading's own, and a text must end the reply.
+_HASHED_NUMBER = r"####[ \t]*+(?!\**\d+[.)][^\S\n]+\**[A-Za-z])([-\u2212\\$*]*\.?\d[^#\n]*)"
+_HASHED_TEXT = r"####[ \t]*+([^#\n]*+)\s*\Z"
+_STATEMENT = r"""(?xim)
+    (?P<cue>
+        \b (?<!wrong[ ]) (?<!incorrect[ ]) (?<!other[ ]) (?<!this[ ]) (?<!that[ ])
+        (?: answer | (?:the|my|correct|right|best|final)[ ](?:option|choice) )
+        \W{0,3} (?: [ ]is\b | [ ]would[ ]be\b | : )
+      | \b(?:option|choice) (?= [ ]\(?[a-z]\)?[ ]is[ ](?:the[ ])?(?:correct|right)\b )
+      | 答案 [是为為:：]
+    )
+    [ :：*]*+ (?! \s*(?:let's|let[ ]us|step[ ]\d) | \s*\n[ *]*\d+[.)][ ] )  # not the start of a solution
+    [\s*]*+ (?:(?:option|choice)[ ])?+
+    (?P<answer> .+? )
+    (?: (?P<line_end>      !?\*{0,3}$ | [。，] )
+      | (?: (?P<full_stop> (?-i: (?<!\b[A-Z]) (?<!\b(?:Mr|Ms|Dr|St)) ) \.\**[ ] | (?<=\.\$)[ ] )  # not after an initial
+          | (?P<sentence>  \.[ ](?=(?:I|it|the|this)[ ]) | !\**[ ](?=(?-i:[A-Z])) )
+          | (?P<reason>    ,?[ ](?:because|since)\b | ,[ ](?:it|as|which|not)\b | (?<=\d),[ ](?=[a-z]{2}) )
+          | (?P<remark>    [ ]\((?=[^()\n]{0,40}[a-z]{2}[ ]) | [ ]is[ ](?:the[ ])?(?:correct|right)\b )
+        ) (?! \W{0,3} (?:or|maybe|perhaps)\b )  # a second guess stays in the answer, which then matches nothing
+    )"""
+_SECOND_THOUGHT = r"(?im)(?:^|[.!?,] )[(*]{0,3}(?:(?:but|no|oh),? )?(?:wait|actually)\b"
+_STATES_A_NUMBER = r"(?!.*\d.*=)\W*+(?:[A-Za-z]++\W++)?\d"  # `12` or `about 12`, but no calculation
+_CHOICE = r"""(?x)
+    [\s*]* \(? (?P<letter> [A-Z] ) [).:] \** \s+
+    (?! .* (?P<other_choice> \b(?:or|and)[ ]\(?[A-Z]\b | \b[A-Z][).](?:\s|$) | \([A-Z]\) ) )  (?P<text> .* )"""
 
 
 def boxed(text: str) -> list[str]:
-    """The contents of the outermost `\\boxed{}`s, found in one pass."""
+    """The contents of the outermost `\\boxed{}`s."""
     found, depth, start = [], 0, 0
     for token in re.finditer(r"\\boxed\s?\{|[{}]", text):
         if depth == 0:
@@ -48,11 +68,22 @@ def tagged(text: str) -> list[str]:
     return [part.partition("</answer>")[0] for part in text.split("<answer>")[1:] if "</answer>" in part]
 
 
+# The gold answer
+
+
+def _are_names(items: list[Any]) -> bool:
+    """Whether each item names the same answer. Several letters, or different numbers, are parts of one answer."""
+    if not all(isinstance(item, str) for item in items) or re.match(_NO_SINGLE_ANSWER, str(items)):
+        return False
+    values = set(map(parse_number, items))
+    return None in values or len(values) <= 1
+
+
 def gold_answer(cell: object) -> str:
-    """The final answer in a gold cell, which may be a whole worked solution. Empty if it has none."""
-    if isinstance(cell, list) and len(cell) == 1:
-        cell = cell[0]
-    text = "" if cell is None or MISSING.fullmatch(str(cell).strip()) else str(cell)
+    """The final answer in a gold cell, which may be a worked solution or a list of names. Empty if it has none."""
+    if isinstance(cell, list) and (len(cell) == 1 or _are_names(cell)):
+        return _OR.join(filter(None, map(gold_answer, cell)))
+    text = "" if cell is None or re.fullmatch(_MISSING, str(cell).strip()) else str(cell)
     if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]?\d\d?", text):  # as Python and spreadsheets write small and large numbers
         return format(Decimal(text), "f")
     text = (boxed(text) or tagged(text) or text.split("####"))[-1].strip()
@@ -60,103 +91,97 @@ def gold_answer(cell: object) -> str:
     return with_unit[1] if with_unit and parse_number(with_unit[1]) is not None else text
 
 
+def gold_names(gold: str) -> list[str]:
+    """The texts that count as this gold answer. Raises for an object or a list of letters."""
+    fix = "Use --answer-column to name a column or dotted path that holds one answer, or choose another --reward."
+    require(not re.match(_NO_SINGLE_ANSWER, gold), f"The gold answer {brief(gold, 80)} has several parts. {fix}")
+    return gold.split(_OR)
+
+
+def _kind_and_value(name: str) -> tuple[str, object]:
+    number, text = parse_number(name), _text(name)
+    if number is not None:
+        return "number", number
+    return ("letter" if len(text) == 1 else "text"), text
+
+
 def matches_only_as_text(gold: str) -> bool:
-    """Whether hardly any reply could match: a worked solution with no marked result, or a number like 1.234,5."""
-    foreign = re.fullmatch(r"-?\d+([.\s]\d{3})*(,\d+)?|\([\d,.]+\d\)(?<!,\d\))", gold) and parse_number(gold) is None
-    return len(gold) > MAX_NUMBER_CHARS or bool(foreign)
+    """Whether hardly any reply could match: a worked solution with no marked result, or a number like 1.234,5.
+
+    It raises as `gold_names` does, so such data is refused at start-up.
+    """
+    name = min(gold_names(gold), key=len)
+    return len(name) > MAX_NUMBER_CHARS or bool(re.fullmatch(_UNREADABLE, name) and parse_number(name) is None)
 
 
 def is_symbolic(gold: str) -> bool:
     """Whether it is mathematics that a right reply might write in another form."""
-    return parse_number(gold) is None and bool(re.search(r"[\d\\^=+]", plain(gold)))
+    return all(parse_number(name) is None and re.search(r"[\d\\^=+]", plain(name)) for name in gold.split(_OR))
 
 
-def _marked(reply: str, numeric: bool) -> list[str]:
-    """An empty box is an echo of the prompt."""
-    lines = re.finditer(r"####[ \t]*([^#\n]*)", reply)
-    # Markdown headings start with #### too. So a number counts unless it numbers one, and other text only at the end.
-    end, is_number = len(reply.rstrip()), re.compile(r"(?!\**\d+[.)]\s+\**[A-Za-z])[-\u2212\\$*]*\.?\d").match
-    hashed = [line[1] for line in lines if (is_number(line[1]) if numeric else line.end() >= end)]
-    filled = ([text for text in found if not _EMPTY.fullmatch(text)] for found in (boxed(reply), tagged(reply), hashed))
-    return next(filter(None, filled), [])
-
-
-def _only_number(answer: str) -> Fraction | None:
-    """The number in `72 clips` or `48 + 24 = 72`, but none in `71 or 72`, `72!` or `72 x`."""
-    if len(answer) > 1000:
-        return None
-    *sides, answer = re.split(r"(?<![<>!])=", plain("=" + answer, units=False))
-    numbers = list(NUMBER.finditer(answer))
-    if len(numbers) != 1 or not stands_alone(numbers[0]) or _FORMULA.search(NUMBER.sub("0", answer)):
-        return None
-    number = value(numbers[0][0])
-    other = any(_UNSOLVED.search(side) or parse_number(side) not in (None, number) for side in sides)
-    return None if other else number
-
-
-def _last_number(reply: str) -> Fraction | None:
-    """The last number, unless it is part of a formula or closes a list of guesses such as `71 or 72`."""
-    reply = plain(reply, units=False)
-    numbers = list(NUMBER.finditer(reply))[-3:]
-    if not numbers or not stands_alone(numbers[-1]):
-        return None
-    gaps = [reply[a.end() : b.start()] for a, b in zip(numbers, numbers[1:], strict=False)]
-    listed = [len(gap) < 20 and _LIST_GAP.fullmatch(gap) is not None for gap in gaps]
-    hedged = any(listed[-1:]) and ("or" in gaps[-1] or listed == [True, True])
-    if hedged and value(numbers[-2][0]) != value(numbers[-1][0]):
-        return None
-    return value(numbers[-1][0])
-
-
-def _words(text: str) -> str:
-    words = "".join(re.sub(r"\\[()]", "", plain(text)).split()).strip("$.*\"'").casefold()
-    return re.sub(r"^\(?([a-z])\)$", r"\1", words)
-
-
-def _is_text(answer: str, gold: str) -> bool:
-    """A choice's letter may be followed by its text, if that names no other choice."""
-    if _words(answer) == _words(gold):
-        return bool(_words(gold)) or answer.strip() == gold.strip()
-    choice = re.fullmatch(r"[\s*]*\(?([A-Z])[).:]\**\s+([^\n]*)", plain(answer)[:1000])
-    hedge = r"\b(?:or|and) \(?[A-Z]\b|\b[A-Z][).](?:\s|$)|\([A-Z]\)"
-    return bool(choice and choice[1].casefold() == _words(gold) and not re.search(hedge, choice[2]))
-
-
-def _stated(reply: str) -> str:
-    """What follows the last `the answer is` on its line, less a reason that takes nothing back. Or the whole reply."""
-    *earlier, last = _CUE.split(reply[-2000:])
-    line = last.partition("\n")[0]
-    clause, *more = re.split(r",? (?:because|since)\b|, (?:it|as|which)\b|[.!] |!$", line, maxsplit=1)
-    return reply if not earlier else line if _SECOND_THOUGHT.search("".join(more)) else clause
+# The reply's answer
 
 
 def _after_thought(reply: str) -> str:
     return THINK.split(re.sub(r"<(/?)(?:thinking|reasoning)>", r"<\1think>", reply))[1]
 
 
-def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
-    """Whether the reply gives the gold answer, and no other.
+def _marked(reply: str, numeric: bool) -> list[str]:
+    """What is in boxes, or else in answer tags, or else after ####. An empty box only repeats the prompt."""
+    for found in boxed(reply), tagged(reply), re.findall(_HASHED_NUMBER if numeric else _HASHED_TEXT, reply):
+        if filled := [text for text in found if not re.fullmatch(_EMPTY, text)]:
+            return filled
+    return []
 
-    An answer marked by `\\boxed{}`, answer tags or `####` decides. Without one, a lenient check takes the
-    last number or, if the gold answer is not a number, what the reply calls its answer.
-    """
-    target, reply = parse_number(gold), _after_thought(reply)
-    marked = _marked(reply, numeric=target is not None)
-    if strict and not marked:
-        return False
-    if target is None and not marked:
-        return _is_text(reply, gold) or _is_text(_stated(reply), gold)
-    if target is None:
-        return all(_is_text(answer, gold) for answer in marked)
-    return all(_only_number(answer) == target for answer in marked) if marked else _last_number(reply) == target
+
+def _stated(reply: str, numeric: bool) -> list[str]:
+    """What follows each `Answer:` or `the answer is`. A `Wait` takes back the statements before it."""
+    found = [statement["answer"] for statement in re.finditer(_STATEMENT, re.split(_SECOND_THOUGHT, reply)[-1])]
+    return [text for text in found if not numeric or re.match(_STATES_A_NUMBER, text[:200])]
+
+
+def _text(answer: str) -> str:
+    """Without case, spacing and the punctuation around it. `(B)` is `b`."""
+    text = re.sub(r"\\[()]|\s", "", plain(answer)).strip("$.*\"'").casefold()
+    return re.sub(r"^\(?([a-z])\)$", r"\1", text) or answer.strip()
+
+
+def _letter(answer: str) -> str:
+    """A choice's letter may be followed by its text, if that names no other choice."""
+    choice = re.fullmatch(_CHOICE, plain(answer)[:1000])
+    return _text(choice["letter"] if choice else answer)
+
+
+_READERS = {"number": only_number, "letter": _letter, "text": _text}
+
+
+def _extract(reply: str, kind: str, strict: bool) -> object:
+    """The reply's one answer, or None: the marked one, or else the stated one, or else the last number or all text."""
+    numeric = kind == "number"
+    found = _marked(reply, numeric)
+    if not found and not strict:
+        found = _stated(reply, numeric)
+        if not found:
+            return last_number(reply) if numeric else _READERS[kind](reply)
+    values = set(map(_READERS[kind], found))
+    return values.pop() if len(values) == 1 else None
+
+
+def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
+    """Whether the reply's one answer is the gold one. With `strict`, only a marked answer counts."""
+    reply, names = _after_thought(reply), gold_names(gold)
+    if not strict:
+        names += _stated(gold, numeric=False)[-1:]  # the gold may itself be a reply, such as `The answer is no.`
+    return any(_extract(reply, kind, strict) == value for kind, value in map(_kind_and_value, names))
 
 
 def as_latex(reply: str) -> str:
-    """The end of a reply with its answer in LaTeX: the marked answers, its own formulas, or its last number."""
-    reply = _after_thought(reply)[-2000:]
-    marked = _marked(reply, numeric=False)
+    """The reply's answer for math-verify: the marked answers, its own formulas, or its last number."""
+    reply = _after_thought(reply)
+    marked = _marked(reply[-2000:], numeric=False)
+    reply = (" or ".join(_stated(reply, numeric=True)) or reply)[-2000:]
     # A formula's closing dollar follows no space and precedes no digit, unlike the next price's.
-    formulas = list(re.finditer(r"\$[^$]*[^$\s]\$(?!\d)|\$\$|\\[)\]]", reply))
-    if not marked and (number := _last_number(reply[formulas[-1].end() :] if formulas else reply)) is not None:
+    after_formulas = re.split(r"\$[^$]*[^$\s]\$(?!\d)|\$\$|\\[)\]]", reply)[-1]
+    if not marked and (number := last_number(after_formulas)) is not None:
         marked = [str(number)]
     return f"\\boxed{{{', '.join(dict.fromkeys(answer.strip(' $') for answer in marked))}}}" if marked else reply

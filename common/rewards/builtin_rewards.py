@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from common.chat.messages import as_messages
@@ -16,25 +17,22 @@ from common.rewards.arithmetic import arithmetic
 Conversations = list[list[Message]]
 
 
-def _replies(conversation: Conversations) -> list[str]:
-    """The policy's last turn, so that an environment's words never count as an answer."""
-    return [next(m["content"] for m in reversed(talk) if m["role"] == "assistant") for talk in conversation]
-
-
-def _whole_replies(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
-    """With the tag of a thought that the chat template opened."""
-    replies = _replies(conversation)
-    opened = [text.rstrip().endswith(THINK.open) for text in prompt_text] or [False] * len(replies)
-    return [THINK.open * yes + reply for reply, yes in zip(replies, opened, strict=True)]
+def _replies(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
+    """The policy's last turn, never an environment's words. It has the tag of a thought that the template opened."""
+    replies = []
+    for messages, prompt in zip(conversation, prompt_text or [""] * len(conversation), strict=True):
+        reply = next(message["content"] for message in reversed(messages) if message["role"] == "assistant")
+        replies.append(THINK.open + reply if prompt.rstrip().endswith(THINK.open) else reply)
+    return replies
 
 
 def _answers(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
     """What follows any thought. One that never closed has no answer."""
-    return [THINK.split(reply)[1] for reply in _whole_replies(conversation, prompt_text)]
+    return [THINK.split(reply)[1] for reply in _replies(conversation, prompt_text)]
 
 
 def answer(conversation: Conversations, gold_answer: list[str], prompt_text: Sequence[str] = ()) -> list[float]:
-    """1 if the marked answer, or else the last number, is the gold one."""
+    """1 if the marked answer, or else the stated one, or else the last number, is the gold one."""
     pairs = zip(_answers(conversation, prompt_text), gold_answer, strict=True)
     return [float(answers.is_correct(reply, gold)) for reply, gold in pairs]
 
@@ -55,7 +53,7 @@ def finished_answer(
 def think_format(conversation: Conversations, prompt_text: list[str], prompts: Sequence[Any] = ()) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>` and nothing else. The prompt may have opened the first tag."""
     scores = []
-    for i, reply in enumerate(_whole_replies(conversation, prompt_text)):
+    for i, reply in enumerate(_replies(conversation, prompt_text)):
         if prompts and as_messages(prompts[i])[-1]["role"] == "assistant":  # the row's own tag is in the reply already
             reply = reply.replace(THINK.open * 2, THINK.open, 1)
         parts = re.split(r"(</?think>|</?answer>)", reply)
@@ -94,12 +92,12 @@ def math_verify(
     """1 if the answer equals the gold one symbolically. Unscored if the gold one is not mathematics."""
     library = import_extra("math_verify", "math-verify", "--reward math_verify")
     # LaTeX only: the library's reader of plain expressions hands text to sympy's parser, which evaluates it.
-    latex = [library.LatexExtractionConfig()]
+    parse = partial(library.parse, extraction_config=[library.LatexExtractionConfig()], fallback_mode="no_fallback")
     scores: list[float | None] = []
     for reply, gold in zip(_answers(conversation, prompt_text), gold_answer, strict=True):
-        expected = library.parse(f"\\boxed{{{gold.strip('$')}}}", latex, fallback_mode="no_fallback")
-        given = library.parse(answers.as_latex(reply), latex, fallback_mode="no_fallback")
-        scores.append(float(library.verify(expected, given)) if expected else None)
+        # The library takes a list of golds, and accepts a match with any of them.
+        expected = [value for name in answers.gold_names(gold) for value in parse(f"\\boxed{{{name.strip('$')}}}")]
+        scores.append(float(library.verify(expected, parse(answers.as_latex(reply)))) if expected else None)
     return scores
 
 

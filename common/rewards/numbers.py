@@ -1,74 +1,117 @@
-"""Find numbers in text, and tell one that stands for itself from one that is part of something else."""
+"""Read a number from text, unless it is only a part of something else, as in `2n`, `x^2` or `(1, 2)`."""
 
 import re
 import unicodedata
 from fractions import Fraction
 
 MAX_NUMBER_CHARS = 100
-# A minus after a term is a subtraction, and a comma counts only between thousands.
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)\]}}])-\$?)?(?:{_DIGITS})(?: \d+/\d+|/\d+|[eE][+-]?\d\d?(?!\d))?")
-_SCALES = r"(?i:hundred|thousand|million|billion|trillion|squared|cubed|factorial|and a half)"
-_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed|fbox)\s?\{([^{}]*)\}"
-_UNIT = re.compile(
-    rf"(?<=\d)\s{{0,3}}\\(?:text|mbox|mathrm)\{{(?!\s*(?:{_SCALES}|or|and|[ie])\b)[^{{}}\d]{{0,40}}\}}"
-    r"(?:\^\{?[23]\}?)?"
-    r"|(?<=\d) ?(?:[cmk]m|m|ft|in|units?)(?:\^\{?[23]\}?|[²³])"
-    r"|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b|\\text\{ ?[CF]\})?|\\?[%€£¥₹]"
-)
-_GLUED_UNITS = r"(?:[cmk]m|[mk]?g|m[lL]|L|lbs?|oz|ft|mph|km/h|min|hrs?|[ap]m|st|nd|rd|th)\b"
-_FACTORS = r"\\(?:pi|alpha|beta|theta|omega|sqrt|ln|log|sin|cos|tan|times|cdot|[lg]eq?)\b"
-# What makes a number only a part, just before it and just after it.
-_BEFORE = re.compile(
-    r"(?:[A-Za-z/]|[\^_√±]\s*[{(]?|\}\{|\\(?:sqrt|frac|log|ln|sin|cos|tan|[lg]eq?|neq?|pm|times|cdot|div)\s*[{(\[]?"
-    r"|\b[a-z] ?[<>≤≥≠]=? ?|(?:\d|\b[b-z]|\)|\\pi|π) ?[+*×÷/-] ?|\d:|\d x |_\d |\\overline\{)$"
-)
-_AFTER = re.compile(
-    rf"(?!{_GLUED_UNITS})[A-Za-z]|[\^²³⁰-₎]|\s?(?:[α-ω√]|{_FACTORS}|[+*<>≤≥-] ?(?:[b-z]\b|{_FACTORS}))"
-    rf"|/[a-z]\b(?<!/[hsmgl])|\s{{1,3}}{_SCALES}\b|!(?:\s?(?:\$|\\[)\]])|[.,]| [a-z])"
-)
-# A point, an interval or a set, with the number written as #.
-_TERM = r"[-+]?(?:[\d./]+|[a-z∞π]|\\[a-z]+)"
-_TUPLE = re.compile(rf"[(\[{{] ?(?=#,|{_TERM},)(?:{_TERM}, ?)*#(?:, ?{_TERM})* ?\\?[)\]}}]")
-# The ways to write a minus that is apart from its number. At the start of a line, `- 5` is an item of a list.
-_SIGN = re.compile(r"(?:(?:(?<=[=$({])|(?<=\bis)) ?(?:- +|minus )|-(?:\*\*?|\(|\$ )|\b[Nn]egative )(?=\$?\d)")
+_NUMBER = r"""(?x)
+    (?P<minus> (?<![A-Za-z0-9)\]}]) -\$? )?  # after a term, it is a subtraction
+    (?P<whole> \d{1,3}(?:,\d{3})+(?!\d) | \d+ | (?<![\w.])(?=\.\d) )  (?P<decimals> \.\d+ )?
+    (?: [ ](?P<top>\d+)(?=/\d) )?  (?: /(?P<bottom>\d+) | (?P<exponent> [eE][+-]?\d\d?(?!\d) ) )?"""
+_UNIT = r"""(?x)
+      (?P<in_latex>  (?<=\d) \s{0,3} \\(?:text|mbox|mathrm)\{
+                     (?! \s* (?: (?i:hundred|thousand|[mb]illion|trillion|squared|cubed|factorial) | or|and|i|e ) \b )
+                     [^{}\d]{0,40} \} (?:\^\{?[23]\}?)? )
+    | (?P<area>      (?<=\d) [ ]? (?:[cmk]?m|ft|in|units?) (?:\^\{?[23]\}?|[²³]) )
+    | (?P<degrees>   (?:\^\{?\\circ\}?|°) (?:[ ]?[CF]\b|\\text\{[ ]?[CF]\})? )
+    | (?P<symbol>    \\?[%€£¥₹] )"""
+_FONT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed|fbox)\s?\{([^{}]*)\}"
+_DETACHED_MINUS = r"""(?x)
+    (?: (?: (?<=[=$({]) | (?<=\bis) ) [ ]? (?:-[ ]+|minus[ ])  # elsewhere, `- 5` may be an item of a list
+      | -(?:\*\*?|\(|\$[ ]) | \b[Nn]egative[ ] )  (?=\$?\d)"""
+_SPELLINGS = {  # replaced in this order
+    r"[\u2010-\u2013\u2212\uff0d]": "-",  # dashes
+    r"\\\$": "$",
+    r"\\(?:left|right|displaystyle)(?![a-z])|\\!": "",
+    r"\{,\}|(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3}(?!\d))": ",",  # between thousands
+    r"(?<!\\)\\[,;: ]|~": " ",
+    r"\\[dt]frac": r"\\frac",
+    r"\\frac ?(?:(\d)|\{ ?([^{}]{1,40}?) ?\}) ?(?:(\d)|\{ ?([^{}]{1,40}?) ?\})": r"\\frac{\1\2}{\3\4}",  # \frac12
+    r"(?<=\d)\\frac\{(-?\d+)\}\{(\d+)\}": r" \1/\2",  # after a whole number
+    r"\\frac\{(-?\d+)\}\{(\d+)\}": r"\1/\2",
+    r"\\sqrt ?(\d)": r"\\sqrt{\1}",
+}
+
+# In the patterns below, □ stands for the number. These make it a part of something else.
+_PART = r"""(?x)
+      (?P<glued>       [A-Za-z/]□ | \d:□ | □[\^²³⁰-₎] | □/[a-z]\b(?<![hsmgl])
+                     | □(?! (?:[cmk]m|[mk]?g|m[lL]|L|lbs?|oz|ft|mph|km/h|min|hrs?|[ap]m|st|nd|rd|th)\b ) [A-Za-z] )
+    | (?P<argument>    (?: [\^_√±] | \}[ ]?\{ | _\d[ ] | \b[a-z][ ]?[<>≤≥≠]=?
+                         | \\(?:sqrt|frac|log|ln|sin|cos|tan|[lgn]eq?|pm|times|cdot|div|overline) ) [\s{(\[-]* □ )
+    | (?P<right_term>  (?: \d | \b[A-Za-z] | \) | \\pi | π ) [ ]?[+*×÷/-][ ]? □ | \d[ ]x[ ]□ )
+    | (?P<left_term>   □\s?[α-ω√] | □\s?[+*<>≤≥-][ ]? (?!a[ ]\w) [a-z]\b
+                     | □\s?(?:[+*<>≤≥-][ ]?)?
+                       \\(?:pi|alpha|beta|theta|omega|sqrt|ln|log|sin|cos|tan|times|cdot|[lg]eq?)\b )
+    | (?P<scaled>      □\s{1,3} (?i:hundred|thousand|[mb]illion|trillion|squared|cubed|factorial|and[ ]a[ ]half)\b )
+    | (?P<factorial>   □! (?: \s?(?:\$|\\[)\]]) | [.,] | [ ][a-z] ) )  # any other ! ends a sentence
+    | (?P<in_tuple>    [(\[{][ ]? (?!□[^,]) (?: [-+]?(?:[\d./]+|[a-z∞π]|\\[a-z]+) ,[ ]? )* □
+                       (?: ,[ ]? [-+]?(?:[\d./]+|[a-z∞π]|\\[a-z]+) )* [ ]?\\?[)\]}] )
+    | (?P<denied>      \bnot[ ][$*]*□ )"""
+# An answer that has one of these anywhere is more than a number with its name and unit.
+_FORMULA = r"""(?x)
+      (?P<symbol>      \\[a-z]{2} | [<>≤≥≠±∞_×] | □[ ]*! )
+    | (?P<sum>         □[ ]*[+/-][ ]?(?:\(|\w\b) | \b\w[ ]?[+-][ ]?□ )
+    | (?P<brackets>    □[ ]*\(\w\b\S | \w\(□ )
+    | (?P<variable>    □[ ]*[^\W\dmsghLCFK]\b(?![ ]\w) )  # one letter that is no unit
+    | (?P<bound>       \b(?:not|than|least|most)\b )"""
+_UNSOLVED = r"""(?x)  # left of an equals sign
+      (?P<term>        \d[a-z]\b | \b[a-z][ ]?[\^+*/-] | [\^+*-][ ]*[a-z]\s*$ )  # 2x, x^2, 1 + y
+    | (?P<other_root>  (?:,|\bor|\band)[ ]*[a-z]\s*$ )                           # x = 1 or x = 2"""
+_GUESSES = r"□[\s,;]*or\s*□$|□[\s,;]*□[\s,;]*□$"
 
 
 def plain(text: str, units: bool = True) -> str:
-    """Without what is only typesetting, and with fractions of whole numbers as `2 1/2`."""
-    text = re.sub(r"[\u2010-\u2013\u2212\uff0d]", "-", text).replace("{,}", ",").replace("\\$", "$")
+    """The text without its typesetting. Fractions of whole numbers are written as `2 1/2`."""
     text = re.sub(" ?([¼-¾⅐-⅞])", lambda part: " " + unicodedata.normalize("NFKC", part[1]).replace("⁄", "/"), text)
-    text = re.sub(r"\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text)
-    text = re.sub(r"(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ",", text)
-    text = re.sub(r"(?<!\\)\\[,;: ]|~", " ", re.sub(r"\\[dt]frac", r"\\frac", text))
-    text = re.sub(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?(\d|\{[^{}]{1,40}\})", _fraction, text)
-    text = re.sub(r"\\sqrt ?(\d)", r"\\sqrt{\1}", text if units else _UNIT.sub("", text))
-    return _SIGN.sub(" -", re.sub(_TEXT, r"\1", re.sub(_TEXT, r"\1", text)))
+    for pattern, spelling in _SPELLINGS.items():
+        text = re.sub(pattern, spelling, text)
+    if not units:
+        text = re.sub(_UNIT, "", text)
+    text = re.sub(_FONT, r"\1", re.sub(_FONT, r"\1", text))  # one may be inside another
+    return re.sub(_DETACHED_MINUS, " -", text)
 
 
-def _fraction(match: re.Match[str]) -> str:
-    top, bottom = (part.strip("{}") for part in match.groups())
-    if not re.fullmatch(r"-?\d+/\d+", f"{top}/{bottom}"):
-        return f"\\frac{{{top}}}{{{bottom}}}"
-    return " " * match.string[match.start() - 1 : match.start()].isdigit() + f"{top}/{bottom}"
-
-
-def value(number: str) -> Fraction | None:
-    """Of a match of NUMBER."""
-    if len(number) > MAX_NUMBER_CHARS:
+def _value(number: re.Match[str]) -> Fraction | None:
+    minus, whole, decimals, top, bottom, exponent = number.groups("")
+    if len(number[0]) > MAX_NUMBER_CHARS or not int(bottom or 1):
         return None
-    number = number.replace(",", "").replace("$", "")
-    whole, _, rest = number.removeprefix("-").rpartition(" ")
-    top, _, bottom = rest.partition("/")
-    if not int(bottom or 1):
+    size = Fraction(whole.replace(",", "") + decimals + exponent)
+    size = size + Fraction(int(top), int(bottom)) if top else size / int(bottom or 1)
+    return -size if minus else size
+
+
+def _stands_alone(number: re.Match[str]) -> bool:
+    before, after = number.string[: number.start()], number.string[number.end() :]
+    return not re.search(_PART, f"{before[-40:]}□{after[:40]}")
+
+
+def parse_number(text: str) -> Fraction | None:
+    """The value of a text that is a single number, apart from a currency, a unit and a full stop."""
+    number = re.fullmatch(_NUMBER, plain(text, units=False).replace("$", "").strip().removesuffix(".").strip())
+    return _value(number) if number else None
+
+
+def only_number(answer: str) -> Fraction | None:
+    """The number in `72 clips` or `48 + 24 = 72`. There is none in `71 or 72`, `72!` or `72 x`."""
+    if len(answer) > 1000:
         return None
-    size = Fraction(whole or 0) + Fraction(top) / int(bottom or 1)
-    return -size if number.startswith("-") else size
+    *sides, result = re.split(r"(?<![<>!])=", plain("=" + answer, units=False))
+    numbers = list(re.finditer(_NUMBER, result))
+    if len(numbers) != 1 or not _stands_alone(numbers[0]) or re.search(_FORMULA, re.sub(_NUMBER, "□", result)):
+        return None
+    number = _value(numbers[0])
+    if any(re.search(_UNSOLVED, side) or parse_number(side) not in (None, number) for side in sides):
+        return None
+    return number
 
 
-def stands_alone(number: re.Match[str]) -> bool:
-    """Unlike the 2 in `2n`, `x^2`, `x > 2` or `(1, 2)`."""
-    text, (start, end) = number.string, number.span()
-    if _TUPLE.search(f"{text[max(start - 40, 0) : start]}#{text[end : end + 40]}"):
-        return False
-    return not (_BEFORE.search(text[max(start - 12, 0) : start]) or _AFTER.match(text, end))
+def last_number(text: str) -> Fraction | None:
+    """The last number, unless it is part of a formula or ends a list of guesses such as `71 or 72`."""
+    text = plain(text, units=False)
+    numbers = list(re.finditer(_NUMBER, text))[-3:]
+    if not numbers or not _stands_alone(numbers[-1]):
+        return None
+    number = _value(numbers[-1])
+    listed = re.search(_GUESSES, re.sub(_NUMBER, "□", text[numbers[0].start() : numbers[-1].end()]))
+    return None if listed and _value(numbers[-2]) != number else number
