@@ -22,7 +22,7 @@ class RewardModel:
     """`ID` scores with the model's single output, and `ID:LABEL` with that label's probability."""
 
     def __init__(self, spec: str, trust_remote_code: bool = False, precision: str = "auto") -> None:
-        self.dtype = ranks.compute_dtype(precision)
+        self._options = {"dtype": ranks.compute_dtype(precision), "trust_remote_code": trust_remote_code}
         name, label = spec.rsplit(":", 1) if ":" in spec and not Path(spec).is_dir() else (spec, "")
         self.name = Path(name).name
         self.source = Source(name, trust_remote_code)
@@ -31,49 +31,50 @@ class RewardModel:
         self.tokenizer.inner.truncation_side = "left"  # the reply is at the end
         labels = self.source.config.id2label
         matches = [i for i, text in labels.items() if label.casefold() in (text.casefold(), str(i))]
-        fix = f"Choose one as model:{name}:LABEL."
-        require(
-            matches or (not label and len(labels) == 1), f"{name} has the labels {', '.join(labels.values())}. {fix}"
-        )
+        problem = f"{name} has the labels {', '.join(labels.values())}. Choose one as model:{name}:LABEL."
+        if self.source.adapter:  # these labels are its base model's
+            problem = (
+                f"{name} is an adapter, which does not record its labels. Load it on its base model with the right "
+                "num_labels, merge it with peft's merge_and_unload(), and save the result with its tokenizer."
+            )
+        require(matches or (not label and len(labels) == 1), problem)
         self.label = matches[0] if matches else None
+        # TRL's RewardTrainer trains a single output on plain texts that end with the EOS token.
+        inner = self.tokenizer.inner
+        ends_itself = inner("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]  # as with BERT's [SEP]
+        self._end = [inner.eos_token_id] if len(labels) == 1 and inner.eos_token and not ends_itself else []
 
     @property
     def nbytes(self) -> int:
-        """Of its weights, which are not loaded for this."""
+        """The size of the weights, found without loading them."""
         with loading(f"the reward model {self.source.name}"), torch.device("meta"):
-            options = {"dtype": self.dtype, "trust_remote_code": self.source.trust_remote_code}
-            blank = AutoModelForSequenceClassification.from_config(self.source.config, **options)
+            blank = AutoModelForSequenceClassification.from_config(self.source.config, **self._options)
         return sum(weight.nbytes for weight in blank.parameters())
 
     @cached_property
     def model(self) -> Any:
         """Loaded on first use, after the checks that need no weights."""
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape
-        options = {
-            "dtype": self.dtype,
-            "trust_remote_code": self.source.trust_remote_code,
-            "output_loading_info": True,
-            "use_kernels": False,
-        }
         with loading(f"the reward model {self.source.name}"):
-            model, report = AutoModelForSequenceClassification.from_pretrained(self._place, **options)
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._place, output_loading_info=True, use_kernels=False, **self._options
+            )
         missing = sorted(report["missing_keys"])
         require(
             not missing, f"{self.source.name} is not a trained sequence classifier: it lacks {', '.join(missing[:3])}."
         )
         return model.eval().to(ranks.device())
 
-    def _encode(self, talk: list[Message]) -> list[int]:
-        tokenizer = self.tokenizer
+    def _encode(self, messages: list[Message]) -> list[int]:
+        tokenizer, inner = self.tokenizer, self.tokenizer.inner
+        limit = min(inner.model_max_length, self.source.context)
         if tokenizer.templated:
-            text = tokenizer.render(talk, open_reply=False)
-        else:  # a base model's reply carries on from its prompt, with a space of its own if it wants one
-            text = "\n".join(text_of(message) for message in talk[:-1]) + text_of(talk[-1])
-        limit = min(tokenizer.inner.model_max_length, self.source.context)
-        if tokenizer.templated:
-            return tokenizer.encode(text)[-limit:]
-        # The classifier's own tokens are added, and none that the text spells is taken for one.
-        return tokenizer.inner(text, truncation=True, max_length=limit, split_special_tokens=True)["input_ids"]
+            return tokenizer.encode(tokenizer.render(messages, open_reply=False))[-limit:]
+        # A base model's reply continues its prompt, with a space of its own if it needs one.
+        text = tokenizer.render(messages[:-1]) + text_of(messages[-1])
+        # The tokenizer adds its special tokens. One that is typed in the text stays plain text.
+        limit -= len(self._end)
+        return inner(text, truncation=True, max_length=limit, split_special_tokens=True)["input_ids"] + self._end
 
     def _score(self, rows: list[list[int]]) -> list[float]:
         config = self.model.config.get_text_config()
@@ -91,7 +92,7 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, conversation: list[list[Message]]) -> list[float]:
-        rows = [self._encode(talk) for talk in conversation]
+        rows = list(map(self._encode, conversation))
         waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
         scores: dict[int, float] = {}
         while waiting:

@@ -4,6 +4,7 @@ import asyncio
 import math
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -108,7 +109,8 @@ def test_answers_in_prose(reply, right, wrong):
 
 
 @pytest.mark.parametrize(
-    "piece", ["9", "1,", "1,234", "\\boxed{", "<answer>", "<think>", "####", "(", "-", " ", "1 ", "$", "\\text{"]
+    "piece",
+    ["9", "1,", "1,234", "\\boxed{", "<answer>", "<think>", "####", "(", "-", " ", "1 ", "$", "\\text{", "Answer: "],
 )
 def test_endless_replies_are_scored(piece):
     talk = talks(piece * 100_000)
@@ -272,6 +274,50 @@ def test_a_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad, lab
     assert halved(talks(*replies)) == pytest.approx(expected.tolist(), abs=0.1)
     with pytest.raises(UserError, match="has the labels LABEL_0"):
         RewardModel(f"{tmp_path}:good")
+
+
+def classifier(family, labels):
+    torch.manual_seed(0)
+    if family == "llama":
+        config = transformers.LlamaConfig(**tiny_configs.ATTENTION | {"pad_token_id": 3}, num_labels=labels)
+    else:
+        sizes = {"vocab_size": len(tiny.VOCABULARY), "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
+        config = transformers.DistilBertConfig(**sizes, initializer_range=1.0, num_labels=labels)
+    return transformers.AutoModelForSequenceClassification.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "labels", "wrap", "short", "cut"),
+    [
+        ("llama", 1, "<s> $A", "<s>72?c</s>", "<s>efghij</s>"),  # as TRL's RewardTrainer trains it
+        ("llama", 1, "<s> $A </s>", "<s>72?c</s>", "<s>efghij</s>"),
+        ("llama", 2, "<s> $A", "<s>72?c", "<s>defghij"),
+        ("distilbert", 1, "<s> $A <s>", "<s>72?c<s>", "<s>efghij<s>"),  # its last token is not EOS
+        ("distilbert", 2, "<s> $A <s>", "<s>72?c<s>", "<s>efghij<s>"),
+    ],
+)
+def test_a_reward_model_without_a_template_reads_what_it_was_trained_on(tmp_path, family, labels, wrap, short, cut):
+    judge, tokenizer = classifier(family, labels), tiny.make_tokenizer(None, wrap, model_max_length=8)
+    judge.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    rows = tokenizer([short, cut], add_special_tokens=False)["input_ids"]
+    logits = torch.cat([judge(input_ids=torch.tensor([row])).logits for row in rows])
+    expected = logits[:, 0] if labels == 1 else logits.softmax(1)[:, 1]
+    scores = RewardModel(f"{tmp_path}{':1' * (labels - 1)}")(talks("c", "cdefghij"))
+    assert scores == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_an_adapter_with_its_own_head_is_refused_with_advice_that_works(model, tmp_path):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(model(), num_labels=1, pad_token_id=3)
+    options = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["v_proj"], init_lora_weights=False)
+    adapted, tokenizer = peft.get_peft_model(base, options).eval(), tiny.make_tokenizer(None)
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(UserError, match="is an adapter.*merge_and_unload"):
+        RewardModel(str(tmp_path / "adapter"))
+    expected = adapted(input_ids=tokenizer("72?c</s>", return_tensors="pt")["input_ids"]).logits.item()
+    for part in adapted.merge_and_unload(), tokenizer:
+        part.save_pretrained(tmp_path / "merged")
+    assert RewardModel(str(tmp_path / "merged"))(talks("c")) == pytest.approx([expected], abs=1e-4)
 
 
 def test_a_language_model_is_no_reward_model(model):
