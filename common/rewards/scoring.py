@@ -35,9 +35,9 @@ class Reward:
     def __post_init__(self) -> None:
         parameters = inspect.signature(self.function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.named = [p.name for p in named]
-        self.required = [p.name for p in named if p.default is p.empty]
         self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self.takes = {p.name for p in named}.union(STANDARD_INPUTS if self.takes_all else ())
+        self.required = {p.name for p in named if p.default is p.empty}
 
 
 def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Callable[..., Any]]:
@@ -111,7 +111,7 @@ class Rewards:
             name, function = _load(spec, tokenizer.source.trust_remote_code, precision)
             taken = any(reward.name == name for reward in self.rewards)
             self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
-        self.needs_gold = any("gold_answer" in reward.named for reward in self.rewards)
+        self.needs_gold = any("gold_answer" in reward.takes for reward in self.rewards)
         self.columns: list[str] = []
         self._environments: Callable[[Sequence[Episode]], list[Any]] | None = None
 
@@ -136,12 +136,11 @@ class Rewards:
         """Offer these columns, under their own and their normal names, and check that no function needs others."""
         self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
         for reward in self.rewards:
-            given = {*reward.named, *(STANDARD_INPUTS if reward.takes_all else ())}
-            hidden = ", ".join(sorted(given & {*STANDARD_INPUTS, *EXTRA_INPUTS} & {*names}))
+            hidden = ", ".join(sorted(reward.takes & {*STANDARD_INPUTS, *EXTRA_INPUTS} & {*names}))
             if hidden and reward.function not in REWARDS.values():
                 fix = "Rename the column to read it."
                 say(f"Warning: the reward {reward.name} gets plainrl's own {hidden}, and not the data's column. {fix}")
-            missing = set(reward.required) - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
+            missing = reward.required - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
             missing -= {"environments"} if self._environments else set()
             cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
             require(
@@ -172,16 +171,15 @@ class Rewards:
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
             "max_tokens": lambda e: self.held_out_max_tokens if e.prompt.held_out else self.max_tokens,
         }
-        inputs: dict[str, Any] = {}
-        for name in {*reward.named, *([*self.columns, *STANDARD_INPUTS] if reward.takes_all else ())}:
-            # Copies, so that a function cannot change the data or the next function's inputs.
-            if name in lists and (name in reward.named or name in STANDARD_INPUTS):
-                inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
-            elif name in self.columns:
+        shared = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
+        inputs = {name: shared[name] for name in reward.takes & shared.keys()}
+        # Copies, so that a function cannot change the data or the next function's inputs.
+        for name in self.columns:
+            if reward.takes_all or name in reward.takes:
                 inputs[name] = [copy.deepcopy(_cell(episode.prompt.columns, name)) for episode in episodes]
-            elif name in STANDARD_INPUTS:
-                inputs[name] = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}[name]
-        if self._environments and (reward.takes_all or "environments" in reward.named):
+        for name in reward.takes & lists.keys():
+            inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
+        if self._environments and (reward.takes_all or "environments" in reward.takes):
             inputs["environments"] = self._environments(episodes)
         return inputs
 
@@ -197,6 +195,8 @@ class Rewards:
         ]
         for episode in episodes:  # the first function's score stays first, whatever is logged
             episode.scores |= {reward.name: math.nan for reward in self.rewards}
+            episode.token_rewards = [0.0] * episode.length
+            episode.reward = math.nan if self.rewards else 0.0
         try:
             results = call_all(calls)
         except UserCodeError as error:
@@ -204,9 +204,6 @@ class Rewards:
             if texts and isinstance(error.__cause__, TypeError | AttributeError) and "str" in str(error.__cause__):
                 error.args = (f"{error}. If it was written for messages, pass --conversational: these rows are text.",)
             raise
-        for episode in episodes:
-            episode.token_rewards = [0.0] * episode.length
-        scored = [not self.rewards] * len(episodes)
         for reward, result in zip(self.rewards, map(_plain, results), strict=True):
             shape = f"{len(result)} values" if isinstance(result, list | tuple) else brief(result, 80)
             fits = isinstance(result, list | tuple) and len(result) == len(episodes)
@@ -214,13 +211,11 @@ class Rewards:
                 fits,
                 f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return one for each.",
             )
-            for i, (episode, item) in enumerate(zip(episodes, result, strict=True)):
+            for episode, item in zip(episodes, result, strict=True):
                 tokens = _per_token(reward.name, item, episode.length)
                 episode.scores[reward.name] = math.fsum(tokens)
                 if not math.isnan(episode.scores[reward.name]):
-                    scored[i] = True
                     episode.token_rewards = [
                         a + reward.weight * b for a, b in zip(episode.token_rewards, tokens, strict=True)
                     ]
-        for episode, known in zip(episodes, scored, strict=True):
-            episode.reward = math.fsum(episode.token_rewards) if known else math.nan
+                    episode.reward = math.fsum(episode.token_rewards)
