@@ -14,9 +14,9 @@ import grpo
 import ppo
 import rloo
 
-# Each may import those after it.
-ORDER = ["run", "task", "policy", "data", "rewards", "sampling", "chat", "models", "kernels"]
-ORDER += ["console", "flags", "episodes", "lazy", "ranks", "interrupts", "errors"]
+# Each may import those after it. Only `fast` imports `fast`: the others go through `_fast`.
+ORDER = ["fast", "run", "task", "policy", "data", "rewards", "sampling", "chat", "models", "kernels"]
+ORDER += ["console", "flags", "episodes", "ranks", "interrupts", "errors", "_fast", "_old_paths"]
 PUBLIC = {"task", "policy", "console", "flags", "episodes", "ranks", "errors"}
 SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - {ROOT / "common/__init__.py", *ROOT.glob("common/_released/*")})
 
@@ -60,7 +60,8 @@ def test_common_holds_no_algorithm():
 
 def test_only_patches_py_changes_a_stock_model():
     changes = r"\.__class__ = |\.forward = |AttentionInterface|register_autocast"
-    assert [path.name for path in SOURCES if re.search(changes, path.read_text())] == ["patches.py"]
+    found = [str(path.relative_to(ROOT / "common")) for path in SOURCES if re.search(changes, path.read_text())]
+    assert found == ["fast/patches.py", "models/patches.py", "models/staging.py"]  # which restores the stock class
 
 
 @pytest.mark.parametrize(

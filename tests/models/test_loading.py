@@ -1,9 +1,10 @@
-"""Loading a layer at a time, quantised checkpoints, LoRA's targets, and the memory that a run announces."""
+"""Loading a layer at a time, quantised checkpoints, LoRA's targets, and references."""
 
 import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -11,14 +12,14 @@ from safetensors.torch import load_file, save_file
 from support import assert_naive_gradient, assert_same_run
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from benchmark import size, tiny, tiny_configs
+from benchmark import naive, tiny
 from benchmark.runs import metrics, train, weights
 from common import Tokenizer
+from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.models import loader
 from common.models.loader import Source
 from common.policy import Policy, Settings
-from common.run import memory
 
 
 def policy_of(folder, **settings):
@@ -133,32 +134,63 @@ def test_a_released_run_resumes_with_the_targets_that_it_had(small):
     assert_same_run(run, whole, 3)
 
 
-def test_the_memory_that_is_announced_is_what_the_tensors_take(small, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "GIB", 2**10)
-    run = train("grpo", **small("grpo", steps=1, precision="bfloat16"))
-    kib = sum(weight.nbytes for weight in weights(run, 1).values()) / 2**10
-    printed = capsys.readouterr().out
-    assert f"weights {kib:.1f}, gradients {kib:.1f}, optimizer {2 * kib:.1f}" in printed
-    assert f"sampling {kib / 2:.1f}" in printed and "unlikely to fit" not in printed
-
-    monkeypatch.setattr(memory, "device_bytes", lambda: 4 * kib * 2**10)
-    train("grpo", **small("grpo", steps=0))
-    assert "unlikely to fit. These help: --lora-rank 16" in capsys.readouterr().out
+def rename(path, prefix):
+    save_file({prefix + name: x for name, x in load_file(path).items()}, path, {"format": "pt"})
 
 
-def test_a_reward_model_counts_in_that_memory(small, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "GIB", 2**10)
-    judge = transformers.LlamaForSequenceClassification(
-        transformers.LlamaConfig(**tiny_configs.ATTENTION, num_labels=1)
-    )
-    for part in judge, tiny.make_tokenizer():
-        part.save_pretrained(tmp_path)
-    train("grpo", **small("grpo", steps=0, kl_coef=0.0, reward=f"model:{tmp_path}"))
-    assert f"frozen models {4 * judge.num_parameters() / 2**10:.1f}," in capsys.readouterr().out
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_checkpoint_whose_weights_did_not_load_is_refused(tmp_path, sharded):
+    rename(Path(tiny.build("llama", tmp_path), "model.safetensors"), "_orig_mod.")
+    with pytest.raises(
+        UserError, match=r"lacks \d+ of its weights, which would be random: .*model.embed_tokens.weight"
+    ):
+        policy_of(str(tmp_path), sharded=sharded)
 
 
-def test_the_manuals_table_is_the_functions(tmp_path, monkeypatch):
-    monkeypatch.setattr(size, "SIZES", {"0.5B": size.SIZES["0.5B"]})
-    (row,) = size.memory_table(tmp_path)
-    assert " | ".join(row) in (size.ROOT / "docs/scaling.md").read_text()
-    assert float(row[1].split(",")[0]) == pytest.approx(494e6 * 16 / 2**30 + (358e6 * 2 + 136e6 * 4) / 2**30, abs=0.1)
+def test_an_adapter_that_does_not_load_is_refused_with_the_cause(model, tmp_path):
+    def save(name, vocabulary=None, **options):
+        base = transformers.AutoModelForCausalLM.from_pretrained(model())
+        base.resize_token_embeddings(vocabulary)
+        peft.get_peft_model(base, peft.LoraConfig(r=4, **options)).save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    rename(save("prefixed") / "adapter_model.safetensors", "_orig_mod.")
+    with pytest.raises(UserError, match="lacks 8 of its weights.*lora_A"):
+        policy_of(str(tmp_path / "prefixed"), lora_rank=4)
+    with pytest.raises(UserError, match=rf"\[60, 32\].*\[{len(tiny.VOCABULARY)}, 32\]"):
+        policy_of(str(save("wider", 60, modules_to_save=["embed_tokens", "lm_head"])), lora_rank=4)
+
+
+@pytest.mark.parametrize(("declared", "context"), [(64, 256), (256, 256), (512, 512)])
+def test_yarn_extends_the_context(tmp_path, declared, context):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    transformers.LlamaConfig(max_position_embeddings=declared, rope_parameters=rope).save_pretrained(tmp_path)
+    assert Source(str(tmp_path)).context == context
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16"}, {"lora_rank": 2}], ids=str)
+def test_a_moving_reference_is_the_policy_in_float32_and_other_references_warn_of_writes(tmp_path, capsys, options):
+    policy = policy_of(tiny.build("llama", tmp_path, dtype=torch.bfloat16), **options)
+    moving, frozen = policy.reference(moving=True), policy.frozen(policy.source)
+    torch.testing.assert_close(moving.state_dict(), policy.state_dict(), rtol=0, atol=0)
+    episodes = [Episode(Prompt([9, 10]), ids=[11, 12], chosen=[True, True])]
+    for reference in moving, frozen:
+        before = reference.log_probs(episodes)
+        assert torch.equal(before, reference.log_probs(episodes)) and "Warning" not in capsys.readouterr().out
+        reference.load_state_dict({name: 2 * x for name, x in reference.state_dict().items()})
+        assert not torch.equal(before, reference.log_probs(episodes))
+        assert ("moving=True" in capsys.readouterr().out) == (reference is frozen)
+
+
+@pytest.mark.parametrize(("name", "other"), [("llama", "bloom"), ("bloom", "granite")])
+def test_any_model_gives_its_logits_for_the_policys_batch(model, name, other):
+    policy = policy_of(model(name), lora_rank=2)
+    for weight in policy.parameters():
+        weight.data += 0.1 * weight.requires_grad
+    episodes = [Episode(Prompt([9, 10]), ids=ids, chosen=[True] * len(ids)) for ids in ([11, 12, 13], [14], [11, 15])]
+    (batch,) = policy.micro_batches(episodes)
+    for scorer, folder in (policy.reference(), model(name)), (policy.frozen(Source(model(other))), model(other)):
+        expected = [naive.load(folder)(torch.tensor([e.sequence])).logits[0, 1:-1] for e in batch.episodes]
+        torch.testing.assert_close(scorer(batch, logits=True), torch.cat(expected), atol=1e-4, rtol=0)
+    own = policy(batch, logits=True).log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
+    torch.testing.assert_close(own, policy(batch)[0])

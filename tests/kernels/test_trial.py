@@ -1,0 +1,58 @@
+"""A kernel that is wrong, forward or backward, is found before it is used and costs one line."""
+
+import warnings
+
+import pytest
+import torch
+from support import assert_naive_gradient
+
+from benchmark.runs import train
+from common import Tokenizer
+from common.fast import attention, rehearsal
+from common.models.loader import Source
+from common.policy import Policy, Settings
+
+
+@pytest.mark.parametrize("name", ["tile_stats", "tile_gradient"])
+def test_a_wrong_log_probability_kernel(gpu, small, monkeypatch, capsys, name):
+    from common.kernels import triton_logprobs as kernels
+
+    right = getattr(kernels, name)
+    monkeypatch.setattr(kernels, name, lambda *inputs: 3 * right(*inputs))
+    train("gpo", **(flags := small("gpo", prompts_per_step=5)))
+    assert capsys.readouterr().out.count("Log-probabilities use plain torch") == 1
+    assert_naive_gradient("gpo", flags)
+
+
+def wrong_gradient(q, *rest, **options):
+    return rehearsal.flex_attention(3 * q - 2 * q.detach(), *rest, **options)
+
+
+def dense(*inputs, **options):
+    warnings.warn(
+        "flex_attention called without torch.compile() - this will use an unfused implementation", stacklevel=1
+    )
+    return rehearsal.flex_attention(*inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"), [(wrong_gradient, "it differs"), (dense, "flex_attention called without")]
+)
+def test_flex_attention_that_is_wrong_or_not_compiled(gpu, small, monkeypatch, capsys, kernel, cause):
+    monkeypatch.setattr(attention, "_compiled_flex", lambda: kernel)
+    train("gpo", **(flags := small("gpo")))
+    assert capsys.readouterr().out.count(f"plain kernel, which is slower, because FlexAttention failed: {cause}") == 1
+    assert_naive_gradient("gpo", flags)
+
+
+def test_the_start_up_check_computes_without_tf32_and_leaves_it_on(model):
+    seen = set()
+    torch.set_float32_matmul_precision("high")  # as NVIDIA's containers have it
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda *_: seen.add(torch.get_float32_matmul_precision())
+        ):
+            assert Policy(Tokenizer(Source(model())), Settings(longest=9)).fast
+        assert seen == {"highest"} and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
