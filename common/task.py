@@ -12,17 +12,8 @@ from common.chat.tools import environment_class
 from common.chat.turns import enable_calls
 from common.console import say
 from common.data import builtin_tasks
-from common.data.held_out import split
-from common.data.prompts import (
-    DataFlags,
-    Fingerprint,
-    Order,
-    PromptFormat,
-    fingerprint,
-    held_out_sources,
-    load_prompts,
-    warn_of_symbolic_golds,
-)
+from common.data.held_out import load_splits
+from common.data.prompts import DataFlags, Order, PromptFormat, held_out_sources, load_prompts, warn_of_symbolic_golds
 from common.episodes import Episode, Prompt
 from common.errors import located, require
 from common.flags import GroupSize, NonNegative, Positive
@@ -76,10 +67,6 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
         require(evaluates or not unused, "There is nothing to evaluate on. Pass --eval-dataset or --holdout.")
 
 
-def _digest(prompts: list[Prompt]) -> str:
-    return fingerprint(prompts, lambda prompt: (list(prompt.ids), prompt.gold, prompt.columns))
-
-
 class Task:
     """The flags of the same names describe the arguments."""
 
@@ -120,21 +107,12 @@ class Task:
             form = replace(form, may_be_empty=True)
         self._form = form
 
-        def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Prompt]:
+        def load(source: str, held_out: bool) -> list[Prompt]:
             room = eval_tokens if held_out else max(max_new_tokens, eval_tokens if holdout else 0)
-            return [
-                x for source in sources for x in load_prompts(source, form, room, self.rewards.needs_gold, held_out)
-            ]
+            return load_prompts(source, form, room, self.rewards.needs_gold, held_out)
 
-        self.train, self.held_out = split(
-            load(dataset, held_out=False),
-            lambda source: load([source], held_out=True),
-            lambda prompt: prompt,
-            dataset=dataset,
-            eval_dataset=eval_dataset,
-            eval_prompts=eval_prompts,
-            holdout=holdout,
-            check_overlap=steps > 0 and not form.may_be_empty,
+        self.train, self.held_out, self.fingerprint = load_splits(
+            load, dataset, eval_dataset, eval_prompts, holdout, check_overlap=steps > 0 and not form.may_be_empty
         )
         if self.held_out:
             names = ", ".join(reward.name for reward in self.rewards.rewards) or "none"
@@ -151,7 +129,6 @@ class Task:
         self.longest = (
             form.tokenizer.source.context if talks else self.longest_prompt + max(max_new_tokens, eval_tokens)
         )
-        self.fingerprint = Fingerprint.of(_digest(self.train), form, lambda form: _digest(load(dataset, False, form)))
 
     @classmethod
     def from_flags(cls, args: TaskFlags, *, max_new_tokens: int | None, steps: int, seed: int, now: datetime) -> Self:

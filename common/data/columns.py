@@ -101,7 +101,10 @@ class Columns:
     ) -> None:
         """With `transcripts`, `Human: ... Assistant: ...` becomes messages. An `optional` prompt may be absent."""
         self.template, self.transcripts = template, transcripts
-        self.prompt = self._find_prompt(row)
+        self.prompt = first_present(row, PROMPT_COLUMNS)
+        parts = [laid_out(cell(row, name, None)) for name in ("instruction", "output")]
+        if self.prompt == "text" and all(part and part in laid_out(cell(row, "text")) for part in parts):
+            self.prompt = "instruction"  # Alpaca's `text` is the whole example, with its answer
         self.alpaca = not template and self.prompt == "instruction"
         self.answer = answer or first_present(row, (*ANSWER_COLUMNS, *("output",) * self.alpaca))
         self.choices = next((name for name in template_fields(template) if normal(name) in CHOICES), None)
@@ -109,13 +112,6 @@ class Columns:
             table = f". {NO_HEADER}" if all(isinstance(value, str) for value in row.values()) else ""
             fix = f'Pass a template: --prompt "Solve: {{column}}"{table}'
             raise UserError(f"no usual prompt column is among {brief(list(row))}. {fix}")
-
-    def _find_prompt(self, row: Row) -> str | None:
-        found = first_present(row, PROMPT_COLUMNS)
-        parts = [laid_out(cell(row, name, None)) for name in ("instruction", "output")]
-        # Alpaca's `text` is the whole example, with its answer.
-        whole = found == "text" and all(part and part in laid_out(cell(row, "text")) for part in parts)
-        return "instruction" if whole else found
 
     def __str__(self) -> str:
         talks = self.prompt in ("messages", "conversations")

@@ -11,15 +11,14 @@ from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.held_out import split
-from common.data.prompts import CHECKED_ROWS, DataFlags, Fingerprint, Order, PromptFormat, Tally, fingerprint
+from common.data.held_out import load_splits
+from common.data.prompts import CHECKED_ROWS, DataFlags, Order, PromptFormat, Tally
 from common.data.readers import Row, Rows
-from common.data.scored import score_of
+from common.data.scored import Content, parse, score_of
 from common.episodes import Episode, Message, Prompt
 from common.errors import brief, located, require
 
 Group = list[Episode]
-Content = str | list[Message]
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
 COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label")
 
@@ -104,7 +103,7 @@ def _detect(first: Row, form: PromptFormat) -> tuple[str, Columns | None]:
     require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
     asked = [name for name in PROMPT_COLUMNS if name not in ("messages", "text")]  # those may hold a whole side
     has_prompt = shape != "chosen" or form.prompt or first_present(first, asked)
-    return shape, form.columns(first) if has_prompt else None
+    return shape, Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
 
 
 def _collect(form: PromptFormat, rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
@@ -113,7 +112,7 @@ def _collect(form: PromptFormat, rows: Rows, shape: str, columns: Columns | None
     entries: dict[object, _Scored] = {}
     for number, (where, row) in enumerate(rows):
         with located(where):
-            content, completions, scores = form.scored(row, shape, columns)
+            content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
             images = cell(row, "image", None), cell(row, "images", None)
             key = repr((content, images, form.settings(row))) if flat else number
         if key not in entries:
@@ -158,10 +157,6 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
     return groups
 
 
-def _digest(groups: list[Group]) -> str:
-    return fingerprint(groups, lambda group: [(e.sequence, e.chosen, e.reward) for e in group])
-
-
 class OfflineTask:
     """Groups to train on, in a new order each epoch, and groups to evaluate on."""
 
@@ -178,19 +173,11 @@ class OfflineTask:
         seed: int = 0,
         holdout: int = 0,
     ) -> None:
-        def load(sources: Sequence[str], held_out: bool, form: PromptFormat = form) -> list[Group]:
-            return [group for source in sources for group in load_groups(source, form, max_new_tokens, held_out)]
+        def load(source: str, held_out: bool) -> list[Group]:
+            return load_groups(source, form, max_new_tokens, held_out)
 
         self.tokenizer = form.tokenizer
-        self.train, self.held_out = split(
-            load(dataset, held_out=False),
-            lambda source: load([source], held_out=True),
-            lambda group: group[0].prompt,
-            dataset=dataset,
-            eval_dataset=eval_dataset,
-            eval_prompts=eval_prompts,
-            holdout=holdout,
-        )
+        self.train, self.held_out, self.fingerprint = load_splits(load, dataset, eval_dataset, eval_prompts, holdout)
         form.show(self.train[0][0].prompt)
         self.order = Order(len(self.train), seed)
 
@@ -198,7 +185,6 @@ class OfflineTask:
         self.longest_prompt = max(len(episode.prompt.ids) for episode in episodes)
         self.has_images = any(episode.prompt.images for episode in episodes)
         self.longest = max(len(episode.sequence) for episode in episodes)
-        self.fingerprint = Fingerprint.of(_digest(self.train), form, lambda form: _digest(load(dataset, False, form)))
         if all(len({episode.reward for episode in group}) == 1 for group in self.train):
             say("Warning: no group has two different rewards, so there is nothing to learn.")
 

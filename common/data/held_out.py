@@ -1,19 +1,20 @@
-"""What a run is evaluated on: named sets, a built-in task's own, and prompts taken out of the training data."""
+"""Load a task's data, and split it into what is trained on and what is held out."""
 
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from common.chat.messages import as_messages
 from common.console import say
-from common.data.prompts import held_out_sources
-from common.episodes import Prompt
+from common.data.prompts import fingerprint, held_out_sources
+from common.episodes import Episode, Prompt
 from common.errors import require
 
-Item = TypeVar("Item")  # a prompt, or a group
+Item = TypeVar("Item", Prompt, list[Episode])  # a prompt for the online scripts, a group of episodes for gpo.py
 
 
-def set_names(sources: Sequence[str]) -> list[str]:
+def _set_names(sources: Sequence[str]) -> list[str]:
     """A file's stem or an id's last part, numbered if it is taken."""
     names: list[str] = []
     for number, source in enumerate(sources, 1):
@@ -23,29 +24,41 @@ def set_names(sources: Sequence[str]) -> list[str]:
     return names
 
 
-def _key(prompt: Prompt) -> bytes:
+def _prompt(item: Item) -> Prompt:
+    return item if isinstance(item, Prompt) else item[0].prompt
+
+
+def _key(item: Item) -> bytes:
     """Rows that ask the same are one prompt, as text or as messages, and under any system message."""
-    messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-    asked = " ".join(str(message.get("content")) for message in messages if message["role"] != "system")
+    prompt = _prompt(item)
+    asked = " ".join(str(m.get("content")) for m in as_messages(prompt.content) if m["role"] != "system")
     return hashlib.sha256(ascii((asked.split(), prompt.images)).encode()).digest()
 
 
-def split(
-    train: list[Item],
-    load: Callable[[str], list[Item]],
-    prompt_of: Callable[[Item], Prompt],
-    *,
+def _contents(item: Item) -> object:
+    """What must be the same when a run resumes."""
+    if isinstance(item, Prompt):
+        return list(item.ids), item.gold, item.columns
+    return [(episode.sequence, episode.chosen, episode.reward) for episode in item]
+
+
+def load_splits(
+    load: Callable[[str, bool], list[Item]],
     dataset: Sequence[str],
     eval_dataset: Sequence[str],
     eval_prompts: int | None,
     holdout: int,
     check_overlap: bool = True,
-) -> tuple[list[Item], list[Item]]:
-    """What is left to train on, and the held-out items, whose prompts are given their set's name."""
+) -> tuple[list[Item], list[Item], str]:
+    """The training items, the held-out items, and the fingerprint of the training items.
+
+    `load(source, held_out)` reads one source. Each held-out prompt is given the name of its set.
+    """
+    train = [item for source in dataset for item in load(source, False)]
     sources = eval_dataset if holdout else held_out_sources(dataset, eval_dataset)
-    sets = [load(source) for source in sources]
+    sets = [load(source, True) for source in sources]
     if holdout:
-        keys = [_key(prompt_of(item)) for item in train]
+        keys = [*map(_key, train)]
         firsts = dict(zip(reversed(keys), reversed(train), strict=True))
         cause = f"--holdout {holdout} leaves nothing to train on: the data has {len(firsts):,} distinct prompts."
         require(holdout < len(firsts), cause)
@@ -53,12 +66,12 @@ def split(
         sets.append([firsts[key] for key in chosen])
         train = [item for item, key in zip(train, keys, strict=True) if key not in chosen]
     held_out = []
-    for name, items in zip(set_names([*sources, "holdout"]), sets, strict=False):
+    for name, items in zip(_set_names([*sources, "holdout"]), sets, strict=False):
         for item in items[:eval_prompts]:
-            prompt_of(item).held_out = name
+            _prompt(item).held_out = name
             held_out.append(item)
     if eval_dataset and check_overlap:
-        seen = {_key(prompt_of(item)) for item in train}
-        if leaked := sum(_key(prompt_of(item)) in seen for item in held_out):
+        seen = {*map(_key, train)}
+        if leaked := sum(_key(item) in seen for item in held_out):
             say(f"Warning: {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too.")
-    return train, held_out
+    return train, held_out, fingerprint(train, _contents)

@@ -20,7 +20,6 @@ from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
 from common.data.left_out import left_out
 from common.data.readers import Row, Rows, normal, read_rows
-from common.data.scored import Scored, parse
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
 from common.flags import Fixed, NonNegative, Positive
@@ -125,12 +124,6 @@ class PromptFormat:
             raise UserError(f"{source} has no rows.")
         return *first, chain([first], rows)
 
-    def columns(self, first: Row) -> Columns:
-        return Columns(first, self.prompt, self.answer_column, self.tokenizer.templated, optional=self.may_be_empty)
-
-    def scored(self, row: Row, shape: str, columns: Columns | None) -> Scored:
-        return parse(row, shape, columns, transcripts=self.tokenizer.templated)
-
     def settings(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         """The row's system message, and the template's variables."""
         system, options = cell(row, "system", None), self.options
@@ -234,7 +227,7 @@ def load_prompts(
 ) -> list[Prompt]:
     where, first, rows = form.rows(source, held_out)
     with located(where):
-        columns = form.columns(first)
+        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated, optional=form.may_be_empty)
         fix = "Name it with --answer-column, or choose another --reward"
         found = columns.answer or columns.read(first)[1]
         require(
@@ -281,22 +274,6 @@ def fingerprint(items: Sequence[object], describe: Callable[..., object]) -> str
     for item in items:
         digest.update(ascii(describe(item)).encode())
     return digest.hexdigest()[:16]
-
-
-class Fingerprint(str):
-    """Of the training data. `load` makes it again for another format, as a resume of an earlier release's run needs."""
-
-    form: PromptFormat
-    load: Callable[[PromptFormat], str]
-
-    @classmethod
-    def of(cls, value: str, form: PromptFormat, load: Callable[[PromptFormat], str]) -> Self:
-        self = cls(value)
-        self.form, self.load = form, load
-        return self
-
-    def __reduce__(self) -> Any:
-        return str, (str(self),)
 
 
 @lru_cache(maxsize=2)

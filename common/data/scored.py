@@ -12,7 +12,6 @@ from common.episodes import Message
 from common.errors import UserError, brief, require
 
 Content = str | list[Message]
-Scored = tuple[Content, list[Content], list[float]]
 
 
 def score_of(value: Any) -> float:
@@ -26,7 +25,7 @@ def score_of(value: Any) -> float:
     return score
 
 
-def cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
+def _cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
     """The completions as they are stored, and their scores."""
     if shape == "completions":
         completions, scores = from_json(cell(row, "completions")), from_json(cell(row, "rewards"))
@@ -44,12 +43,6 @@ def cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
     return completions, [*map(score_of, scores)]
 
 
-def shared_text(a: str, b: str) -> str:
-    """Back to before the last space, which tokenizers join to the word that follows."""
-    shared = commonprefix([a, b])
-    return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
-
-
 def _shared_turns(talks: list[list[Message]]) -> list[Message]:
     """The turns with which all begin, up to the last that asks for a reply."""
     shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), zip(*talks, strict=False))]
@@ -58,13 +51,19 @@ def _shared_turns(talks: list[list[Message]]) -> list[Message]:
     return shared
 
 
-def _own_prompt(row: Row, contents: list[Content]) -> Content:
+def _own_prompt(row: Row, contents: list[Any]) -> Content:
     """Of a pair that has no prompt column."""
-    texts, talks = [x for x in contents if isinstance(x, str)], [x for x in contents if isinstance(x, list)]
-    require(not (texts and talks), "chosen and rejected must both be text, or both be messages")
-    prompt: Content = _shared_turns(talks) if talks else shared_text(texts[0], texts[-1])
-    if isinstance(prompt, str) and (reply := (prompt + " ").rfind("\n\nAssistant: ")) >= 0:
-        prompt = prompt[: reply + len("\n\nAssistant:")]
+    chosen, rejected = contents
+    require(type(chosen) is type(rejected), "chosen and rejected must both be text, or both be messages")
+    prompt: Content
+    if isinstance(chosen, str):
+        shared = commonprefix(contents)
+        # Cut before the last space, because tokenizers join a space to the word that follows.
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+        if (reply := (prompt + " ").rfind("\n\nAssistant: ")) >= 0:
+            prompt = prompt[: reply + len("\n\nAssistant:")]
+    else:
+        prompt = _shared_turns(contents)
     fix = f'Name one of {brief(list(row))} as --prompt "{{column}}"'
     require(prompt, f"the pair shares no start to serve as its prompt. {fix}")
     return prompt
@@ -93,9 +92,11 @@ def _with_history(prompt: Content, contents: list[Content], templated: bool) -> 
     return missing + shared if len(shared) > 1 or not missing else prompt, rests
 
 
-def parse(row: Row, shape: str, columns: Columns | None, transcripts: bool) -> Scored:
+def parse(
+    row: Row, shape: str, columns: Columns | None, transcripts: bool
+) -> tuple[Content, list[Content], list[float]]:
     """A completion that is null gets no score."""
-    completions, scores = cells(row, shape)
+    completions, scores = _cells(row, shape)
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
     contents = [from_transcript(x, whole=True) if transcripts else x for x in map(as_content, completions)]
     if columns:

@@ -18,7 +18,7 @@ import grpo
 from benchmark import naive
 from benchmark.runs import metrics, read_jsonl, tensors, train, weights, write_jsonl
 from common import launch
-from common.data.held_out import split
+from common.data.held_out import load_splits
 from common.episodes import Prompt
 from common.errors import UserError
 from common.run.config_file import with_config
@@ -85,7 +85,7 @@ def test_repeated_prompts_do_not_leak_across_a_holdout(small, data, tmp_path, mo
 def test_a_holdout_is_not_drawn_again_when_other_rows_come_or_go():
     def held_out(numbers):
         prompts = [Prompt([], str(number)) for number in numbers]
-        parts = split(prompts, None, lambda x: x, dataset=["a"], eval_dataset=[], eval_prompts=None, holdout=20)
+        parts = load_splits(lambda *_: prompts, dataset=["a"], eval_dataset=[], eval_prompts=None, holdout=20)
         return [int(prompt.content) for prompt in parts[1]]
 
     chosen = held_out(range(200))
