@@ -90,14 +90,14 @@ class Task:
         holdout: int = 0,
         eval_max_new_tokens: int | None = None,
     ) -> None:
-        talks = bool(env or tools)
+        multi_turn = bool(env or tools)
         self.tokenizer, self.steps = form.tokenizer, steps
-        turns, eval_tokens = max_turns if talks else 1, eval_max_new_tokens or max_new_tokens
+        turns, eval_tokens = max_turns if multi_turn else 1, eval_max_new_tokens or max_new_tokens
         self.max_tokens = max_new_tokens * turns  # the most that the policy can choose
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
         self.rewards.held_out_max_tokens = eval_tokens * turns
         self.environment = (
-            Environment(env, form.tokenizer, max_turns, max_new_tokens, tools, eval_tokens) if talks else None
+            Environment(env, form.tokenizer, max_turns, max_new_tokens, tools, eval_tokens) if multi_turn else None
         )
         if self.environment and (schemas := self.environment.tools.schemas):
             enable_calls(form.tokenizer, schemas, form.options)
@@ -127,7 +127,7 @@ class Task:
         self.reward_bytes = self.rewards.model_bytes
         self.has_images = any(prompt.images for prompt in prompts)
         self.longest = (
-            form.tokenizer.source.context if talks else self.longest_prompt + max(max_new_tokens, eval_tokens)
+            form.tokenizer.source.context if multi_turn else self.longest_prompt + max(max_new_tokens, eval_tokens)
         )
 
     @classmethod

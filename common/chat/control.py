@@ -24,15 +24,15 @@ def _any_of(words: Iterable[str]) -> re.Pattern[str]:
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: str, plain_talk: str) -> None:
-        """Some families do not mark as special what they write in `plain_talk`, or around a tool's result."""
+    def __init__(self, tokenizer: Any, template: str, sample_text: str) -> None:
+        """Some families do not mark as special what they write in `sample_text`, or around a tool's result."""
         self.tokenizer = tokenizer
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
         added = {text: token for text, token in added.items() if not TAGS.fullmatch(text)}
         special = {text for text, token in added.items() if token.special}
         marks = {text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)}
         self.special = _any_of(special)
-        self.any = _any_of(special | {text for text in marks if text in plain_talk})
+        self.any = _any_of(special | {text for text in marks if text in sample_text})
         self._in_results = _any_of(special | {text for text in marks if text in template})
         self._texts = special | marks
 

@@ -19,12 +19,12 @@ from common.chat.reasoning import THINK, thinking_of, thought_of, with_thought
 from common.episodes import Message
 from common.errors import UserError, brief, require
 
-Talk = list[Message]
+Conversation = list[Message]
 Options = dict[str, Any]  # a template's variables, `tools` among them
 MARK = "PLAINRL0MARK"
 WORD = "plainrl0word"  # for a text or a name that is to be found again
 ONE_THOUGHT = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>(?!.*</?think>)", re.S)  # and nothing before it
-SAMPLE: Talk = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+SAMPLE: Conversation = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
 
 def stop_clock(template: str, now: datetime) -> str:
@@ -53,11 +53,11 @@ def _marked(message: Message, mark: str = MARK) -> Message:
     return message | {"content": content + mark}
 
 
-def _with_ids(talk: Talk) -> Talk:
+def _with_ids(messages: Conversation) -> Conversation:
     """Some templates find a result's call by its id. Without ids, results answer the calls in order."""
-    result: Talk = []
+    result: Conversation = []
     waiting: list[str] = []
-    for number, message in enumerate(talk):
+    for number, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             calls = [{"id": f"c{number:04d}n{i:03d}"} | call for i, call in enumerate(calls)]
             message, waiting = message | {"tool_calls": calls}, [call["id"] for call in calls]
@@ -74,20 +74,20 @@ def _arguments_as_object(function: dict[str, Any]) -> dict[str, Any]:
     return {"arguments": json_object(arguments, "a tool call's arguments")}
 
 
-def _arguments_as_text(talk: Talk) -> Talk:
-    return [_change_calls(m, lambda f: {"arguments": json.dumps(f["arguments"], ensure_ascii=False)}) for m in talk]
+def _arguments_as_text(messages: Conversation) -> Conversation:
+    return [_change_calls(m, lambda f: {"arguments": json.dumps(f["arguments"], ensure_ascii=False)}) for m in messages]
 
 
-def _no_content_beside_calls(talk: Talk) -> Talk:
-    return [m | {"content": m["content"] or None} if m.get("tool_calls") else m for m in _arguments_as_text(talk)]
+def _no_content_beside_calls(messages: Conversation) -> Conversation:
+    return [m | {"content": m["content"] or None} if m.get("tool_calls") else m for m in _arguments_as_text(messages)]
 
 
-def _calls_for_results(talk: Talk) -> Talk:
+def _calls_for_results(messages: Conversation) -> Conversation:
     """An environment may return a tool's result for a reply whose call, if it made one, is only in its sampled ids."""
-    result = list(talk)
-    for i, reply in enumerate(talk):
+    result = list(messages)
+    for i, reply in enumerate(messages):
         results = []
-        for message in talk[i + 1 :] if reply["role"] == "assistant" and not reply.get("tool_calls") else ():
+        for message in messages[i + 1 :] if reply["role"] == "assistant" and not reply.get("tool_calls") else ():
             if message["role"] != "tool":
                 break
             results.append({"type": "function", "function": {"name": message.get("name", "tool"), "arguments": {}}})
@@ -97,7 +97,12 @@ def _calls_for_results(talk: Talk) -> Talk:
 
 
 # Templates want calls in different forms. The first in which no message is lost is used.
-FORMS: list[Callable[[Talk], Talk]] = [list, _arguments_as_text, _no_content_beside_calls, _calls_for_results]
+FORMS: list[Callable[[Conversation], Conversation]] = [
+    list,
+    _arguments_as_text,
+    _no_content_beside_calls,
+    _calls_for_results,
+]
 
 
 class Between(NamedTuple):
@@ -115,24 +120,24 @@ class Template:
         self.tokenizer, self.name, self.parts = tokenizer, f"the chat template of {name}", parts
         self.source, self.with_tools = source, with_tools
         self.thinking = thinking_of(source)
-        self._forms: dict[Any, Callable[[Talk], Talk]] = {}
+        self._forms: dict[Any, Callable[[Conversation], Conversation]] = {}
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         try:
-            plain_talk = self.write([self.content(message) for message in SAMPLE], {}, "add_generation_prompt")
+            sample = self.write([self.content(message) for message in SAMPLE], {}, "add_generation_prompt")
         except UserError:
-            plain_talk = ""
-        self.control = ControlTokens(tokenizer, source + with_tools, plain_talk)
+            sample = ""
+        self.control = ControlTokens(tokenizer, source + with_tools, sample)
 
     def content(self, message: Message) -> Message:
         content = message.get("content")
         parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(message)}]
         return message | {"content": parts if self.parts else text_of(message)}
 
-    def _prepare(self, talk: Sequence[Message]) -> Talk:
-        talk = [_change_calls(self.content(message), _arguments_as_object) for message in talk]
-        return _with_ids([self.control.escape(message, result=message["role"] == "tool") for message in talk])
+    def _prepare(self, messages: Sequence[Message]) -> Conversation:
+        messages = [_change_calls(self.content(message), _arguments_as_object) for message in messages]
+        return _with_ids([self.control.escape(message, result=message["role"] == "tool") for message in messages])
 
-    def write(self, talk: Talk, options: Options, mode: str = "") -> str:
+    def write(self, messages: Conversation, options: Options, mode: str = "") -> str:
         if options:
             taken = options.keys() & {*self._reserved, "messages"}
             require(not taken, f"chat_template_kwargs cannot set {', '.join(sorted(taken))}")
@@ -140,13 +145,15 @@ class Template:
         source = self.with_tools if options.get("tools") else self.source
         options = options | ({mode: True} if mode else {})
         try:
-            return self.tokenizer.apply_chat_template(talk, chat_template=source, tokenize=False, **options)
+            return self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
         except (TemplateError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.name} refused the messages: {brief(error)}") from None
 
-    def _form(self, talk: Talk, options: Options, mode: str, first: int = 0) -> Callable[[Talk], Talk]:
+    def _form(
+        self, messages: Conversation, options: Options, mode: str, first: int = 0
+    ) -> Callable[[Conversation], Conversation]:
         """A form in which the messages from the `first` on reach the model. It is looked for once for each shape."""
-        shape = tuple((m["role"], bool(text_of(m)), len(m.get("tool_calls") or ())) for m in talk)
+        shape = tuple((m["role"], bool(text_of(m)), len(m.get("tool_calls") or ())) for m in messages)
         key = shape, tuple(options), mode, first
         if key in self._forms:
             return self._forms[key]
@@ -154,7 +161,7 @@ class Template:
         for form in FORMS if first else FORMS[:-1]:
             marks = {i: f"{MARK}{i}X" for i, (_, *filled) in enumerate(shape) if i >= first and any(filled)}
             try:
-                text = self.write([_marked(m, marks.get(i, "")) for i, m in enumerate(form(talk))], options, mode)
+                text = self.write([_marked(m, marks.get(i, "")) for i, m in enumerate(form(messages))], options, mode)
                 for i, mark in marks.items():
                     role, _, calls = shape[i]
                     what = "the tool calls of an assistant message" if calls else f"a {role} message"
@@ -167,24 +174,26 @@ class Template:
 
     def render(self, messages: Sequence[Message], options: Options, open_reply: bool = True) -> str:
         """The text from which the model goes on. It continues a last message that is the assistant's."""
-        talk, last = self._prepare(messages), messages[-1]
+        prepared, last = self._prepare(messages), messages[-1]
         prefilled = open_reply and last["role"] == "assistant"
-        if prefilled and len(talk) > 1 and THINK.state(text_of(last)) == "open":  # the template would add a thought
-            opening = self._from_mark(talk[:-1], [], options, "add_generation_prompt")[1]
+        if prefilled and len(prepared) > 1 and THINK.state(text_of(last)) == "open":  # the template would add a thought
+            opening = self._from_mark(prepared[:-1], [], options, "add_generation_prompt")[1]
             whole = self.render(messages[:-1], options)
-            return whole.removesuffix(opening) + THINK.before(opening) + text_of(talk[-1])
+            return whole.removesuffix(opening) + THINK.before(opening) + text_of(prepared[-1])
         mode = "continue_final_message" if prefilled else "add_generation_prompt" if open_reply else ""
-        form = self._form(talk, options, "" if prefilled else mode)
-        return self.write(form(talk), options, mode)
+        form = self._form(prepared, options, "" if prefilled else mode)
+        return self.write(form(prepared), options, mode)
 
-    def _from_mark(self, past: Talk, new: Talk, options: Options, mode: str = "") -> tuple[Talk, str]:
+    def _from_mark(
+        self, past: Conversation, new: Conversation, options: Options, mode: str = ""
+    ) -> tuple[Conversation, str]:
         """The conversation with a mark in the last message of `past`, and what is written after that."""
-        talk = _with_ids(past + new)
-        talk = self._form(talk, options, mode, len(past) if new else len(past) - 1)(talk)
-        talk[len(past) - 1] = _marked(talk[len(past) - 1])
-        _, found, after = self.write(talk, options, mode).partition(MARK)
+        messages = _with_ids(past + new)
+        messages = self._form(messages, options, mode, len(past) if new else len(past) - 1)(messages)
+        messages[len(past) - 1] = _marked(messages[len(past) - 1])
+        _, found, after = self.write(messages, options, mode).partition(MARK)
         require(found, f"{self.name} would drop a {past[-1]['role']} message")
-        return talk, after.replace(MARK, "")
+        return messages, after.replace(MARK, "")
 
     def reply(self, context: Sequence[Message], message: Message, options: Options) -> str:
         """What the model must write for this message, after the prompt for `context`. It may run past the end."""
@@ -219,7 +228,7 @@ class Template:
         if shown and whole.startswith(opening) and (state != "open" or thinking.close in whole[len(opening) :]):
             return whole[len(opening) :]
 
-        # The template writes a past reply otherwise than it has the model begin one. Only the thought may differ.
+        # A finished reply does not start with this template's generation prompt. Only the thought may differ.
         require(shown or (thinks and not thinking.header), f"{self.name} would drop the reply's reasoning")
         start, whole = thinking.before(opening), written(with_thought(message, ""))
         require(thinks and whole.startswith(start), f"{self.name} writes a reply that does not follow its own prompt")
@@ -229,21 +238,21 @@ class Template:
         gap = "\n\n" if thinking is THINK and not closed else ""
         return ("" if state else thinking.open + "\n") + thought + "\n" * bool(thought) + thinking.close + gap + answer
 
-    def between(self, talk: Sequence[Message], messages: Sequence[Message], options: Options, stops: Any) -> Between:
-        """After the reply that ends `talk`. `stops` is a pattern of the tokens that end one."""
+    def between(self, past: Sequence[Message], new: Sequence[Message], options: Options, stops: Any) -> Between:
+        """After the reply that ends `past`. `stops` is a pattern of the tokens that end one."""
         # Only what follows the reply is wanted, and some templates put a call's text after its result.
-        talk = [with_thought(m, "") | ({"content": ""} if m.get("tool_calls") else {}) for m in talk]
-        both = self._prepare([*talk, *messages])
-        marked, piece = self._from_mark(both[: len(talk)], both[len(talk) :], options, "add_generation_prompt")
-        as_last = self.write(marked[: len(talk)], options).partition(MARK)[2].replace(MARK, "")
+        past = [with_thought(m, "") | ({"content": ""} if m.get("tool_calls") else {}) for m in past]
+        both = self._prepare([*past, *new])
+        marked, piece = self._from_mark(both[: len(past)], both[len(past) :], options, "add_generation_prompt")
+        as_last = self.write(marked[: len(past)], options).partition(MARK)[2].replace(MARK, "")
         stop = stops.search(as_last)
         lead = as_last[: stop.start()] if stop else as_last
         if not piece.startswith(lead):
-            require(not marked[len(talk) - 1].get("tool_calls"), f"{self.name} rewrites a call once it has a result")
+            require(not marked[len(past) - 1].get("tool_calls"), f"{self.name} rewrites a call once it has a result")
             lead = ""
         end = self.control.any.match(piece, len(lead))
         ending = end[0] if end else ""
-        if marked[len(talk) - 1].get("tool_calls"):
+        if marked[len(past) - 1].get("tool_calls"):
             return Between("", ending, piece[len(lead + ending) :], False)
         replaceable = bool(stop) and (not lead or ending == stop[0])
         return Between(lead, ending, piece[len(lead + ending) :], replaceable)

@@ -83,9 +83,9 @@ def fill(template: str, row: Row) -> str | list[Message]:
         if not field[1]:
             return field[0][0]
         value = cell(row, field[1])
-        talk = isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value)
+        messages = isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value)
         require(
-            not talk,
+            not messages,
             f"the column {field[1]!r} holds messages, so --prompt can only be {field[0]!r}. Use --system-prompt",
         )
         return laid_out(value, lettered=normal(field[1]) in CHOICES)
@@ -114,8 +114,8 @@ class Columns:
             raise UserError(f"no usual prompt column is among {brief(list(row))}. {fix}")
 
     def __str__(self) -> str:
-        talks = self.prompt in ("messages", "conversations")
-        gold = self.answer or ("the last assistant message" if talks else "no column")
+        has_replies = self.prompt in ("messages", "conversations")
+        gold = self.answer or ("the last assistant message" if has_replies else "no column")
         return f"prompt from {self.template or self.prompt!r}{' and any input' * self.alpaca}, gold answer from {gold}"
 
     def read(self, row: Row) -> tuple[str | list[Message], str]:

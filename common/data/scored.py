@@ -43,10 +43,11 @@ def _cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
     return completions, [*map(score_of, scores)]
 
 
-def _shared_turns(talks: list[list[Message]]) -> list[Message]:
+def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
     """The turns with which all begin, up to the last that asks for a reply."""
-    shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), zip(*talks, strict=False))]
-    while shared and (shared[-1]["role"] == "assistant" or len(shared) == min(map(len, talks))):
+    turns = zip(*conversations, strict=False)
+    shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), turns)]
+    while shared and (shared[-1]["role"] == "assistant" or len(shared) == min(map(len, conversations))):
         shared.pop()
     return shared
 
@@ -72,14 +73,13 @@ def _own_prompt(row: Row, contents: list[Any]) -> Content:
 def _with_history(prompt: Content, contents: list[Content], templated: bool) -> tuple[Content, list[Content]]:
     """Many data sets repeat the conversation in each completion, and some have only its last question as the prompt."""
     asked = as_messages(prompt)
-    talks = [x for x in contents if isinstance(x, list) and x and x[0]["role"] != "assistant"]
-    if not talks:
+    conversations = [x for x in contents if isinstance(x, list) and x and x[0]["role"] != "assistant"]
+    if not conversations:
         return prompt, contents
-    if all(talk[: len(asked)] == asked for talk in talks) and (len(talks) == 1 or _shared_turns(talks) == asked):
+    shared = _shared_turns(conversations)
+    if len(conversations) == 1 and conversations[0][: len(asked)] == asked:
         shared = asked
-    else:
-        shared = _shared_turns(talks)
-    rests = [x[len(shared) :] if x in talks else x for x in contents]
+    rests = [x[len(shared) :] if x in conversations else x for x in contents]
     replies = all(rest[0]["role"] == "assistant" for rest in rests if isinstance(rest, list) and rest)
     require(replies, "the completions begin with different questions, so they have no prompt in common")
     if shared == asked:

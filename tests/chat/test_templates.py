@@ -91,12 +91,12 @@ def a_thought_in_a_field(tokenizer):
 
 
 def a_conversation(tokenizer):
-    talk = [{"role": "system", "content": "Sss"}, USER | {"content": "Uuu"}, reply("Bbb"), USER]
-    case = Case(tokenizer, talk)
-    assert all(message["content"] in case.text() for message in talk)
+    conversation = [{"role": "system", "content": "Sss"}, USER | {"content": "Uuu"}, reply("Bbb"), USER]
+    case = Case(tokenizer, conversation)
+    assert all(message["content"] in case.text() for message in conversation)
     case.say(reply("Aaa"))
     between = case.hear(following := {"role": "user", "content": "Vvv"})
-    own = case.own([*talk, reply("Aaa"), following], add_generation_prompt=True)
+    own = case.own([*conversation, reply("Aaa"), following], add_generation_prompt=True)
     assert "Vvv" in between and own.endswith(between)
     assert len(re.findall(templates.CONTROL + "|</s>", case.text().partition("Aaa")[2])) == len(
         re.findall(templates.CONTROL + "|</s>", own.partition("Aaa")[2])

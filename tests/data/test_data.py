@@ -183,8 +183,12 @@ def test_a_completion_that_was_cut_gets_no_end_token(load):
 
 
 def test_a_stored_tool_call_is_trained_and_its_result_is_not(load):
-    talk = [{"role": "assistant", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "44"}, *reply("4")]
-    rows = [{"prompt": ASK, "completions": [talk], "rewards": [1]}]
+    conversation = [
+        {"role": "assistant", "tool_calls": [{"name": "add"}]},
+        {"role": "tool", "content": "44"},
+        *reply("4"),
+    ]
+    rows = [{"prompt": ASK, "completions": [conversation], "rewards": [1]}]
     assert load(rows, groups=True, reply_tokens=99) == [(OPENING, [("call add<end>4<end>", 1)])]
 
 
@@ -274,9 +278,9 @@ def test_solutions_and_labels_are_no_part_of_the_question(load, capsys):
 
 def test_alpaca_sharegpt_and_transcripts():
     (alpaca,) = read_jsonl(INPUTS / "alpaca.jsonl")
-    talk = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4 (plums)"}]
+    conversation = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4 (plums)"}]
     assert Columns(alpaca, None, None).read(alpaca) == ("Add the numbers.\n\n3 and 4", "7")
-    for row in {"conversations": talk}, {"text": "Human: 2+2?\n\nAssistant: 4"}:
+    for row in {"conversations": conversation}, {"text": "Human: 2+2?\n\nAssistant: 4"}:
         assert Columns(row, None, None, transcripts=True).read(row) == (ASK, "4")
 
 
@@ -293,8 +297,8 @@ def test_pairs_in_other_peoples_shapes(model, file, question, replies):
 
 
 def test_a_pairs_shared_turns_are_its_prompt_and_a_null_is_left_out(load, capsys):
-    talk = [{"role": "user", "content": "hi"}, *reply("ho"), *ASK]
-    pair = {"chosen": talk + reply("4"), "rejected": talk + reply("5")}
+    conversation = [{"role": "user", "content": "hi"}, *reply("ho"), *ASK]
+    pair = {"chosen": conversation + reply("4"), "rejected": conversation + reply("5")}
     assert load([pair | {"prompt": "2+2?"}], groups=True) == load([pair], groups=True)
     assert "user:hi" in load([pair], groups=True)[0][0]
     assert load([{"prompt": "2+2?", "chosen": "4", "rejected": None}], groups=True) == [(OPENING, [("4<end>", 1)])]
@@ -347,8 +351,8 @@ def test_flat_rows_under_other_system_messages_are_other_groups(load):
 
 
 def test_a_pair_keeps_its_last_question_once(load):
-    talk = [{"role": "system", "content": "hi"}, *ASK]
-    pair = {"prompt": "2+2?", "chosen": talk + reply("4"), "rejected": talk + reply("5")}
+    conversation = [{"role": "system", "content": "hi"}, *ASK]
+    pair = {"prompt": "2+2?", "chosen": conversation + reply("4"), "rejected": conversation + reply("5")}
     assert load([pair], groups=True, prompt="so {prompt}")[0][0] == "<s>system:hi<end>\nuser:so 2+2?<end>\nassistant:"
     empty = {"chosen": "Human: 2+2?\n\nAssistant: 4", "rejected": "Human: 2+2?\n\nAssistant: "}
     assert load([empty], groups=True) == [(OPENING, [("4<end>", 1), ("<end>", 0)])]
