@@ -9,7 +9,6 @@ from common import ranks
 from common.chat.environment import Environment
 from common.chat.tokenizer import Tokenizer
 from common.chat.tools import environment_class
-from common.chat.turns import enable_calls
 from common.console import say
 from common.data import builtin_tasks
 from common.data.held_out import load_splits
@@ -100,7 +99,7 @@ class Task:
             Environment(env, form.tokenizer, max_turns, max_new_tokens, tools, eval_tokens) if multi_turn else None
         )
         if self.environment and (schemas := self.environment.tools.schemas):
-            enable_calls(form.tokenizer, schemas, form.options)
+            form.tokenizer.enable_calls(schemas, form.options)
             form = replace(form, options=form.options | {"tools": schemas})
         if self.environment and self.environment.tools.kind:
             self.rewards.use_environments(self.environment.tools.kind, self.environment.tools.instances)

@@ -19,7 +19,7 @@ BREAK = "\ufdd0"
 TAGS = re.compile(r"</?(think|thinking|reasoning|answer)>")
 
 
-def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
 
 
@@ -31,9 +31,9 @@ class ControlTokens:
         added = {text: token for text, token in added.items() if not TAGS.fullmatch(text)}
         special = {text for text, token in added.items() if token.special}
         marks = {text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)}
-        self.special = _any_of(special)
-        self.any = _any_of(special | {text for text in marks if text in sample_text})
-        self._in_results = _any_of(special | {text for text in marks if text in template})
+        self.special = any_of(special)
+        self.any = any_of(special | {text for text in marks if text in sample_text})
+        self._in_results = any_of(special | {text for text in marks if text in template})
         self._texts = special | marks
 
     def escape(self, value: Any, result: bool = False) -> Any:

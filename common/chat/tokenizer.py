@@ -1,9 +1,10 @@
-"""Between text and token ids, and where a reply stops."""
+"""Between text and token ids: prompts, where a reply stops, and the turns of a conversation."""
 
 import contextlib
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,11 +15,11 @@ from typing import Any, Self
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
-from common.chat import turns
-from common.chat.calls import Syntax
-from common.chat.control import BREAK, TAGS
+from common.chat.calls import SYNTAXES, Schemas, Syntax
+from common.chat.control import BREAK, TAGS, any_of
 from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
-from common.chat.messages import text_of
+from common.chat.messages import as_messages, joined, text_of, with_system
+from common.chat.reasoning import THINK, thought_of, with_thought
 from common.chat.template import WORD, Options, Template, stop_clock
 from common.episodes import Episode, Message, Prompt
 from common.errors import UserError, require
@@ -30,6 +31,14 @@ QUESTION = {"role": "user", "content": "."}
 
 def _fingerprint(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+
+
+def _conversation(episode: Episode) -> list[Message]:
+    return joined(with_system(as_messages(episode.prompt.content), episode.prompt.system), episode.turns)
+
+
+def _cut(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) + len(stop) for stop in stops if stop in text), default=len(text))]
 
 
 @dataclass(kw_only=True)
@@ -194,15 +203,114 @@ class Tokenizer:
                 return True
         return False
 
+    @property
+    def _stop_pattern(self) -> re.Pattern[str]:
+        return any_of(filter(None, (self.decode([i], special=True) for i in self.stop_ids)))
+
     def close_turn(self, episode: Episode) -> None:
         """Record the turn just sampled as a message, up to the end of any stop string."""
         ids = episode.ids[episode.turn_start :]
-        episode.turns.append(turns.read(self, episode, ids[:-1] if ids[-1] in self.stop_ids else ids))
+        episode.turns.append(self._read_reply(episode, ids[:-1] if ids[-1] in self.stop_ids else ids))
+
+    def _read_reply(self, episode: Episode, ids: Sequence[int]) -> Message:
+        """A thought between <think> tags stays in the content. Any other family's goes to fields of its own."""
+        message = {"role": "assistant", "content": _cut(self.decode(ids), self.stop)}
+        template = self.template
+        if not template or (template.thinking is THINK and not self.calls):
+            return message
+        thinking, text = template.thinking, _cut(self.decode(ids, special=True), self.stop)
+        before = [*episode.prompt.ids[-16:], *episode.ids[: episode.turn_start]][-16:]
+        opened = self.decode(before, special=True).rstrip().endswith(thinking.open)
+        whole = thinking.open * opened + text
+        thought, answer = thinking.split(whole)
+        # A call that is only thought of is none. With channels, a call has one of its own.
+        spoken = text if thinking.header else answer
+        reader = self.calls or (SYNTAXES["gpt-oss"] if thinking.header else None)
+        calls, rest = reader(spoken, episode.prompt.options.get("tools") or []) if reader else ([], spoken)
+        if thinking is THINK:
+            content = template.control.special.sub("", text.removesuffix(answer) + rest)
+            return message | {"content": content, "tool_calls": calls} if calls else message
+        if thinking.header:
+            outside = thinking.header not in text and (calls or template.control.special.search(text))
+            rest = "" if outside else answer
+        message = with_thought(message | {"content": template.control.special.sub("", rest)}, thought)
+        return message | {"tool_calls": calls} if calls else message
 
     def between_turns(self, episode: Episode, messages: list[Message]) -> list[int]:
         """The ids that lead from the episode's last reply, through `messages`, to the next reply."""
-        return turns.between(self, episode, messages)
+        if not self.template:
+            return self.encode("".join(f"\n{text_of(message)}" for message in messages))
+        past = _conversation(episode)
+        if past[-1]["role"] != "assistant":
+            past = [*past, {"role": "assistant", "content": self.decode(episode.ids[episode.turn_start :])}]
+        piece = self.template.between(past, messages, episode.prompt.options, self._stop_pattern)
+        if episode.ids[-1] not in self.stop_ids:  # a stop string ended it
+            return self.encode(piece.lead + piece.end + piece.rest)
+        # The reply has its own end, and sampled ids stay as they are.
+        ids = self.encode(piece.end + piece.rest)
+        return ids[1:] if piece.end and (piece.replaceable or ids[0] == episode.ids[-1]) else ids
 
     def encode_reply(self, message: Message, finished: bool, episode: Episode | None = None) -> list[int]:
         """A stored reply as the policy would sample it next in `episode`: with an end token, unless it was cut."""
-        return turns.write(self, episode or Episode(Prompt((), [QUESTION])), message, finished)
+        episode = episode or Episode(Prompt((), [QUESTION]))
+        template, context, stops = self.template, _conversation(episode), self.stop_ids
+        plain = not (message.get("tool_calls") or thought_of(message))
+        if not template:
+            require(plain, "a reply with tool calls or a field for its reasoning needs a chat template")
+            return self.encode(text_of(message)) + stops[:1] * finished
+        options = episode.prompt.options
+        if context[-1]["role"] == "assistant" and not episode.turns:
+            require(plain, "a reply that the prompt has begun can go on only with text")
+            ending = template.reply(context[:-1], {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
+            text = template.control.escape(text_of(message)) + ending
+        else:
+            text = template.reply(context, message, options)
+        # After a token of the template's own, so that the tokenizer does not treat it as the start of a text.
+        lead = self.decode(stops[:1], special=True)
+        ids = self.encode(lead + text)
+        ids = ids[1:] if lead and ids[:1] == stops[:1] and text[:1].strip() else self.encode(text)
+        end = next((i for i, token in enumerate(ids) if token in stops), len(ids))
+        if not finished:
+            while end and not self.decode(ids[end - 1 : end]) and end < len(ids):
+                end -= 1
+            return ids[:end]
+        if end < len(ids):
+            return ids[: end + 1]
+        # In GLM, a reply ends with the token that begins the next message.
+        following = {"role": "tool" if message.get("tool_calls") else "user", "content": "."}
+        after = self.encode(template.between([*context, message], [following], options, self._stop_pattern).end)
+        if after and after[0] in stops:
+            return ids + after[:1]
+        if message.get("tool_calls") and not self.decode(ids[-1:]):  # the config does not declare the end of a call
+            stops.append(ids[-1])
+            return ids
+        return ids + stops[:1]
+
+    def enable_calls(self, schemas: Schemas, options: dict[str, Any]) -> None:
+        """Find the syntax of the model's calls, by having its template write one and its result. Or refuse."""
+        template, name = self.template, self.source.name
+        require(template, f"Tools need a chat template, and {name} is run without one.")
+        assert template
+        properties = {"n": {"type": "integer", "description": "."}, "s": {"type": "string", "description": "."}}
+        function = {"name": WORD, "description": ".", "parameters": {"type": "object", "properties": properties}}
+        options = options | {"tools": [*schemas, {"type": "function", "function": function}]}
+        calls = [{"type": "function", "function": {"name": WORD, "arguments": {"n": 1, "s": "a b"}}}]
+        message = {"role": "assistant", "content": "", "tool_calls": calls}
+        episode = Episode(Prompt((), "?", options=options))
+        try:
+            require(WORD in template.render(_conversation(episode), options), f"{template.name} does not show them")
+            self.stop_at_end_of(message, options, last=True)
+            text = self._stop_pattern.split(template.reply(_conversation(episode), message, options))[0]
+            template.between(
+                [*_conversation(episode), message],
+                [{"role": "tool", "name": WORD, "content": "."}],
+                options,
+                self._stop_pattern,
+            )
+        except UserError as error:
+            raise UserError(f"{name} cannot use tools: {error}.") from None
+        text = text if template.thinking.header else template.thinking.split(text)[1]
+        fitting = [syntax for syntax in SYNTAXES.values() if syntax(text, options["tools"])[0] == calls]
+        known = "; ".join(SYNTAXES)
+        require(fitting, f"{name} cannot use tools: it writes calls in none of the known ways ({known}).")
+        self.calls = fitting[0]

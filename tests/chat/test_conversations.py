@@ -12,7 +12,6 @@ from support import ROOT, assert_naive_gradient, function
 import grpo
 from benchmark.runs import metrics, rollouts, train, write_jsonl
 from common import OfflineTask, Tokenizer
-from common.chat import turns
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode
 from common.errors import UserError
@@ -89,7 +88,7 @@ def test_a_null_argument_is_read_back_and_an_endlessly_deep_one_is_text(form, na
     tokenizer, properties = form(name).tokenizer, {"a": {"type": "array", "description": "."}}
     function = {"name": "f", "description": ".", "parameters": {"type": "object", "properties": properties}}
     tools, calls = [{"type": "function", "function": function}], [{"function": {"name": "f", "arguments": {"a": None}}}]
-    turns.enable_calls(tokenizer, tools, {})
+    tokenizer.enable_calls(tools, {})
     message = {"role": "assistant", "content": "", "tool_calls": calls}
     text = tokenizer.template.reply([{"role": "user", "content": "?"}], message, {"tools": tools})
     assert [call["function"] for call in tokenizer.calls(text, tools)[0]] == [calls[0]["function"]]

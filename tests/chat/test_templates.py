@@ -9,7 +9,6 @@ import pytest
 import templates
 
 from common import Tokenizer
-from common.chat import turns
 from common.chat.reasoning import THINK
 from common.episodes import Episode, Prompt
 from common.errors import UserError
@@ -116,7 +115,7 @@ def a_stored_call(tokenizer):
 
 
 def tools(tokenizer):
-    turns.enable_calls(tokenizer, TOOLS, {})
+    tokenizer.enable_calls(TOOLS, {})
     case = Case(tokenizer, tools=TOOLS)
     assert "Open it." in case.text() and case.say(reply("", tool_calls=[CALL]))["tool_calls"] == [CALL]
     between = case.hear(result := {"role": "tool", "name": "valve", "content": "Rrr"})
