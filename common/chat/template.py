@@ -20,6 +20,7 @@ from common.episodes import Message
 from common.errors import UserError, brief, require
 
 Conversation = list[Message]
+Form = Callable[[Conversation], Conversation]  # a way to write tool calls
 Options = dict[str, Any]  # a template's variables, `tools` among them
 MARK = "PLAINRL0MARK"
 WORD = "plainrl0word"  # for a text or a name that is to be found again
@@ -97,12 +98,7 @@ def _calls_for_results(messages: Conversation) -> Conversation:
 
 
 # Templates want calls in different forms. The first in which no message is lost is used.
-FORMS: list[Callable[[Conversation], Conversation]] = [
-    list,
-    _arguments_as_text,
-    _no_content_beside_calls,
-    _calls_for_results,
-]
+FORMS: list[Form] = [list, _arguments_as_text, _no_content_beside_calls, _calls_for_results]
 
 
 class Between(NamedTuple):
@@ -120,7 +116,7 @@ class Template:
         self.tokenizer, self.name, self.parts = tokenizer, f"the chat template of {name}", parts
         self.source, self.with_tools = source, with_tools
         self.thinking = thinking_of(source)
-        self._forms: dict[Any, Callable[[Conversation], Conversation]] = {}
+        self._forms: dict[Any, Form] = {}
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "documents"}
         try:
             sample = self.write([self.content(message) for message in SAMPLE], {}, "add_generation_prompt")
@@ -149,9 +145,7 @@ class Template:
         except (TemplateError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.name} refused the messages: {brief(error)}") from None
 
-    def _form(
-        self, messages: Conversation, options: Options, mode: str, first: int = 0
-    ) -> Callable[[Conversation], Conversation]:
+    def _form(self, messages: Conversation, options: Options, mode: str, first: int = 0) -> Form:
         """A form in which the messages from the `first` on reach the model. It is looked for once for each shape."""
         shape = tuple((m["role"], bool(text_of(m)), len(m.get("tool_calls") or ())) for m in messages)
         key = shape, tuple(options), mode, first
@@ -210,7 +204,7 @@ class Template:
                 require(
                     not message.get("tool_calls"), f"{self.name} would drop the text before the reply's last thought"
                 )
-                ending = self.reply(context, {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
+                ending = self.ending(context, options)
                 return (text.lstrip().removeprefix(THINK.open).lstrip("\n") if state else text) + ending
             message = self.content(message | {"content": answer})
         off = (
@@ -237,6 +231,10 @@ class Template:
             return answer.lstrip("\n")
         gap = "\n\n" if thinking is THINK and not closed else ""
         return ("" if state else thinking.open + "\n") + thought + "\n" * bool(thought) + thinking.close + gap + answer
+
+    def ending(self, context: Sequence[Message], options: Options) -> str:
+        """What the template writes after the text of a plain reply."""
+        return self.reply(context, {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
 
     def between(self, past: Sequence[Message], new: Sequence[Message], options: Options, stops: Any) -> Between:
         """After the reply that ends `past`. `stops` is a pattern of the tokens that end one."""

@@ -221,18 +221,18 @@ class Tokenizer:
         thinking, text = template.thinking, _cut(self.decode(ids, special=True), self.stop)
         before = [*episode.prompt.ids[-16:], *episode.ids[: episode.turn_start]][-16:]
         opened = self.decode(before, special=True).rstrip().endswith(thinking.open)
-        whole = thinking.open * opened + text
-        thought, answer = thinking.split(whole)
-        # A call that is only thought of is none. With channels, a call has one of its own.
+        thought, answer = thinking.split(thinking.open * opened + text)
+        # A call inside a thought does not count. With channels, a call has a channel of its own.
         spoken = text if thinking.header else answer
         reader = self.calls or (SYNTAXES["gpt-oss"] if thinking.header else None)
         calls, rest = reader(spoken, episode.prompt.options.get("tools") or []) if reader else ([], spoken)
         if thinking is THINK:
-            content = template.control.special.sub("", text.removesuffix(answer) + rest)
-            return message | {"content": content, "tool_calls": calls} if calls else message
-        if thinking.header:
-            outside = thinking.header not in text and (calls or template.control.special.search(text))
-            rest = "" if outside else answer
+            if not calls:
+                return message
+            thought, rest = "", text.removesuffix(answer) + rest
+        elif thinking.header:
+            no_answer = thinking.header not in text and (calls or template.control.special.search(text))
+            rest = "" if no_answer else answer
         message = with_thought(message | {"content": template.control.special.sub("", rest)}, thought)
         return message | {"tool_calls": calls} if calls else message
 
@@ -244,7 +244,7 @@ class Tokenizer:
         if past[-1]["role"] != "assistant":
             past = [*past, {"role": "assistant", "content": self.decode(episode.ids[episode.turn_start :])}]
         piece = self.template.between(past, messages, episode.prompt.options, self._stop_pattern)
-        if episode.ids[-1] not in self.stop_ids:  # a stop string ended it
+        if episode.ids[-1] not in self.stop_ids:  # a stop string ended it, or the undeclared end of a stored call
             return self.encode(piece.lead + piece.end + piece.rest)
         # The reply has its own end, and sampled ids stay as they are.
         ids = self.encode(piece.end + piece.rest)
@@ -261,8 +261,7 @@ class Tokenizer:
         options = episode.prompt.options
         if context[-1]["role"] == "assistant" and not episode.turns:
             require(plain, "a reply that the prompt has begun can go on only with text")
-            ending = template.reply(context[:-1], {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
-            text = template.control.escape(text_of(message)) + ending
+            text = template.control.escape(text_of(message)) + template.ending(context[:-1], options)
         else:
             text = template.reply(context, message, options)
         # After a token of the template's own, so that the tokenizer does not treat it as the start of a text.
@@ -282,31 +281,25 @@ class Tokenizer:
         if after and after[0] in stops:
             return ids + after[:1]
         if message.get("tool_calls") and not self.decode(ids[-1:]):  # the config does not declare the end of a call
-            stops.append(ids[-1])
             return ids
         return ids + stops[:1]
 
     def enable_calls(self, schemas: Schemas, options: dict[str, Any]) -> None:
         """Find the syntax of the model's calls, by having its template write one and its result. Or refuse."""
         template, name = self.template, self.source.name
-        require(template, f"Tools need a chat template, and {name} is run without one.")
-        assert template
+        if not template:
+            raise UserError(f"Tools need a chat template, and {name} is run without one.")
         properties = {"n": {"type": "integer", "description": "."}, "s": {"type": "string", "description": "."}}
         function = {"name": WORD, "description": ".", "parameters": {"type": "object", "properties": properties}}
         options = options | {"tools": [*schemas, {"type": "function", "function": function}]}
         calls = [{"type": "function", "function": {"name": WORD, "arguments": {"n": 1, "s": "a b"}}}]
         message = {"role": "assistant", "content": "", "tool_calls": calls}
-        episode = Episode(Prompt((), "?", options=options))
+        result = {"role": "tool", "name": WORD, "content": "."}
         try:
-            require(WORD in template.render(_conversation(episode), options), f"{template.name} does not show them")
+            require(WORD in template.render([QUESTION], options), f"{template.name} does not show them")
             self.stop_at_end_of(message, options, last=True)
-            text = self._stop_pattern.split(template.reply(_conversation(episode), message, options))[0]
-            template.between(
-                [*_conversation(episode), message],
-                [{"role": "tool", "name": WORD, "content": "."}],
-                options,
-                self._stop_pattern,
-            )
+            text = self._stop_pattern.split(template.reply([QUESTION], message, options))[0]
+            template.between([QUESTION, message], [result], options, self._stop_pattern)
         except UserError as error:
             raise UserError(f"{name} cannot use tools: {error}.") from None
         text = text if template.thinking.header else template.thinking.split(text)[1]

@@ -333,3 +333,11 @@ def test_a_tiny_model_learns_to_read_the_note(tmp_path):
     flags = {"env": f"{ROOT}/examples/lockbox.py:Lockbox", "max_new_tokens": 12, "steps": 20, "learning_rate": 3e-4}
     first, *_, last = metrics(train("grpo", model=str(tmp_path), output_dir=f"{tmp_path}/run", **data, **flags))
     assert first["eval/reward/mean"] < 0.45 and last["eval/reward/mean"] > 0.7
+
+
+def test_a_stored_call_adds_no_stop_token(form):
+    gptoss = form("gptoss")
+    stops = list(gptoss.tokenizer.stop_ids)
+    task = OfflineTask(gptoss, dataset=[f"{INPUTS}/pair_tools.jsonl"])
+    assert "<|call|>" in task.tokenizer.decode(task.train[0][0].chosen_ids, special=True)
+    assert task.tokenizer.stop_ids == stops

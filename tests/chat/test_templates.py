@@ -44,8 +44,13 @@ class Case:
 
     def say(self, message):
         """Store a reply, and read it back as if it had been sampled."""
+        stops = list(self.tokenizer.stop_ids)
         ids = self.tokenizer.encode_reply(message, True, self.episode)
-        assert [i for i in ids if i in self.tokenizer.stop_ids] == ids[-1:]
+        assert self.tokenizer.stop_ids == stops
+        if message.get("tool_calls") and not self.tokenizer.calls and not set(ids) & set(stops):
+            assert not self.tokenizer.decode(ids[-1:])  # a special token that the config does not declare ends it
+        else:
+            assert [i for i in ids if i in stops] == ids[-1:]
         self.episode.turn_start = len(self.episode.ids)
         self.episode.extend(ids, chosen=True)
         self.tokenizer.close_turn(self.episode)
