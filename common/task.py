@@ -6,9 +6,8 @@ from datetime import datetime
 from typing import Self
 
 from common import ranks
-from common.chat.environment import Environment
+from common.chat.environment import Environment, environment_class
 from common.chat.tokenizer import Tokenizer
-from common.chat.tools import environment_class
 from common.console import say
 from common.data import builtin_tasks
 from common.data.held_out import load_splits
@@ -95,15 +94,15 @@ class Task:
         self.max_tokens = max_new_tokens * turns  # the most that the policy can choose
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
         self.rewards.held_out_max_tokens = eval_tokens * turns
-        self.environment = (
-            Environment(env, form.tokenizer, max_turns, max_new_tokens, tools, eval_tokens) if multi_turn else None
-        )
-        if self.environment and (schemas := self.environment.tools.schemas):
-            form.tokenizer.enable_calls(schemas, form.options)
-            form = replace(form, options=form.options | {"tools": schemas})
-        if self.environment and self.environment.tools.kind:
-            self.rewards.use_environments(self.environment.tools.kind, self.environment.tools.instances)
-            form = replace(form, may_be_empty=True)
+        self.environment = None
+        if multi_turn:
+            self.environment = environment = Environment(env, form.tokenizer, turns, max_new_tokens, tools, eval_tokens)
+            if environment.schemas:
+                form.tokenizer.enable_calls(environment.schemas, form.options)
+                form = replace(form, options=form.options | {"tools": environment.schemas})
+            if environment.kind:
+                self.rewards.use_environments(environment.kind, environment.instances)
+                form = replace(form, may_be_empty=True)
         self._form = form
 
         def load(source: str, held_out: bool) -> list[Prompt]:
@@ -159,8 +158,8 @@ class Task:
 
     def begin(self, episodes: list[Episode]) -> list[Episode]:
         """Reset an environment class for each episode, which may add to its prompt."""
-        if self.environment and self.environment.tools.kind:
-            for episode, text in zip(episodes, self.environment.tools.reset(episodes), strict=True):
+        if self.environment and self.environment.kind:
+            for episode, text in zip(episodes, self.environment.reset(episodes), strict=True):
                 with located(f"{self.environment.name} cannot begin with what `reset` returned"):
                     episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
                     require(self.environment.has_room(episode, 0), "the model's context would have no room for a reply")

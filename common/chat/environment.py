@@ -1,19 +1,63 @@
-"""Multi-turn episodes: tools answer the policy's calls, and a user's function its other turns."""
+"""Multi-turn episodes. Tools answer the policy's calls, and a user's function answers its other turns.
+
+Tools and environment classes follow TRL's definitions.
+"""
 
 import copy
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
+from transformers.utils import get_json_schema
+
 from common.chat.messages import as_content, as_messages
 from common.chat.tokenizer import Tokenizer
-from common.chat.tools import Tools, environment_class
 from common.chat.user_code import call_all, load_function
-from common.episodes import Episode
-from common.errors import located, require
+from common.episodes import Episode, Message
+from common.errors import UserError, brief, located, require
 
 MAX_ANSWER_CHARS = 2**20
+
+
+def environment_class(spec: str | None) -> Any:
+    """The class that `--env` names. None for a function, or for no environment."""
+    named = load_function(spec) if spec else None
+    return named if inspect.isclass(named) else None
+
+
+def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
+    """Found on the class, so that no property is read."""
+    members = inspect.getmembers(type(instance), lambda member: inspect.isfunction(member) or inspect.ismethod(member))
+    public = [name for name, _ in members if name[0] != "_" and name not in ("reset", "get_reward")]
+    return {name: getattr(instance, name) for name in public}
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # transformers has several, with no common base
+        name = getattr(function, "__name__", function)
+        raise UserError(f"The tool {name} needs type hints and a Google-style docstring: {brief(error)}") from None
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except Exception as error:
+        return {"error": str(error)}
+
+
+def _attempt(functions: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
+    """A tool's failure is the model's to deal with."""
+    if name not in functions:
+        return {"error": f"Tool {name} not found."}
+    try:
+        result = functions[name](**copy.deepcopy(arguments))
+    except Exception as error:
+        return {"error": str(error)}
+    return _awaited(result) if inspect.isawaitable(result) else result
 
 
 class Environment:
@@ -28,28 +72,66 @@ class Environment:
         tools: Sequence[str] = (),
         eval_tokens: int = 0,
     ) -> None:
-        kind = environment_class(spec)
+        self.kind = environment_class(spec)
         flag = "--env" if spec else "--tools"
         require(tokenizer.source.kind != "encoder-decoder", f"{flag} does not work with an encoder-decoder model.")
         self.name = f"The environment {spec}" if spec else "A tool"
-        self.function: Any = load_function(spec) if spec and not kind else None
-        self.tools = Tools(tools, kind)
+        self.function: Any = load_function(spec) if spec and not self.kind else None
         self.tokenizer, self.max_turns, self.max_new_tokens = tokenizer, max_turns, max_new_tokens
         self.eval_tokens = eval_tokens or max_new_tokens
+        self._instances: dict[tuple[int, ...], Any] = {}  # of the class, by the episodes' seeds
+
+        functions = [*map(load_function, tools)]
+        if self.kind:
+            require(callable(getattr(self.kind, "reset", None)), f"{self.name} needs a method `reset`.")
+            functions += _methods(*call_all([(self.name, self.kind)])).values()
+        self.schemas = [*map(_schema, functions)]
+        names = [schema["function"]["name"] for schema in self.schemas]
+        require(len(set(names)) == len(names), f"Two tools have the same name: {', '.join(names)}.")
+        self._tools = dict(zip(names, functions, strict=True))  # an episode's own methods replace these methods
+
+    def reset(self, episodes: Sequence[Episode]) -> list[str | None]:
+        """Give each episode a new instance of the class. Returns the text that each adds to its prompt."""
+        instances = call_all([(self.name, self.kind)] * len(episodes))
+        self._instances = {episode.seed: instance for episode, instance in zip(episodes, instances, strict=True)}
+        resets = [partial(self._instances[e.seed].reset, **copy.deepcopy(e.prompt.columns)) for e in episodes]
+        texts = call_all([(self.name, reset) for reset in resets])
+        for text in texts:
+            require(isinstance(text, str | None), f"{self.name}: reset must return text or None, not {brief(text)}.")
+        return texts
+
+    def instances(self, episodes: Sequence[Episode]) -> list[Any]:
+        known = not self.kind or all(episode.seed in self._instances for episode in episodes)
+        require(known, "An environment class needs the script to call `task.begin(episodes)` before it samples.")
+        return [self._instances.get(episode.seed) for episode in episodes]
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Add the answer to each finished turn. Returns the episodes that go on."""
         waiting = [
             e for e in episodes if e.finished and sum(m["role"] == "assistant" for m in e.turns) < self.max_turns
         ]
-        calling = [e for e in waiting if self.tools.schemas and e.turns[-1].get("tool_calls")]
-        answers = dict(zip(map(id, calling), self.tools.run(calling), strict=True))
+        answers = self._run_tools([e for e in waiting if self.schemas and e.turns[-1].get("tool_calls")])
         if self.function:
-            talking = [e for e in waiting if id(e) not in answers]
-            inputs = [copy.deepcopy((as_messages(e.prompt.content) + e.turns, e.prompt.columns)) for e in talking]
+            others = [e for e in waiting if id(e) not in answers]
+            inputs = [copy.deepcopy((as_messages(e.prompt.content) + e.turns, e.prompt.columns)) for e in others]
             results = call_all([(self.name, partial(self.function, *x)) for x in inputs])
-            answers |= zip(map(id, talking), results, strict=True)
+            answers |= zip(map(id, others), results, strict=True)
         return [e for e in waiting if answers.get(id(e)) is not None and self._extend(e, answers[id(e)])]
+
+    def _run_tools(self, episodes: Sequence[Episode]) -> dict[int, list[Message]]:
+        """The results of each episode's latest calls, by the episode's `id`."""
+        calls = [
+            (episode, self._tools | _methods(instance), call["function"])
+            for episode, instance in zip(episodes, self.instances(episodes), strict=True)
+            for call in episode.turns[-1]["tool_calls"]
+        ]
+        results = call_all([(f"The tool {call['name']}", partial(_attempt, tools, **call)) for _, tools, call in calls])
+        answers: dict[int, list[Message]] = {}
+        for (episode, _, call), result in zip(calls, results, strict=True):
+            # The model can put half of a surrogate pair into a call, and a tool may hand it back.
+            text = str(result).encode(errors="replace").decode()
+            answers.setdefault(id(episode), []).append({"role": "tool", "name": call["name"], "content": text})
+        return answers
 
     def has_room(self, episode: Episode, more: int) -> bool:
         """For `more` tokens and a whole turn."""
