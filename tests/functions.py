@@ -69,6 +69,27 @@ async def shout(text: str) -> str:
     return text
 
 
+def typo() -> str:
+    """Tell the folder."""
+    return os.getcdw()
+
+
+def reserve(nights: int, note: str | None = None, guests: list[str] | str = "") -> str:
+    """Reserve a room.
+
+    Args:
+        nights: How many nights.
+        note: A note for the desk.
+        guests: Their names.
+    """
+    return "done"
+
+
+def today() -> str:
+    """Tell the date."""
+    return "Monday"
+
+
 class Counter:
     def reset(self, prompt, **row):
         self.count = 0

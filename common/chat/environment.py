@@ -6,19 +6,24 @@ Tools and environment classes follow TRL's definitions.
 import copy
 import inspect
 import re
+import sys
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
+from common import ranks
 from common.chat.messages import as_content, as_messages
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
+from common.console import printable
 from common.episodes import Episode, Message
 from common.errors import UserError, brief, located, require
 
 MAX_ANSWER_CHARS = 2**20
+CALL_FAILED = "tool_call_failed"  # in an episode's `notes`: true or false for each call that ran
 
 
 def environment_class(spec: str | None) -> Any:
@@ -46,17 +51,17 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     try:
         return await result
     except Exception as error:
-        return {"error": str(error)}
+        return error
 
 
-def _attempt(functions: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
-    """A tool's failure is the model's to deal with."""
-    if name not in functions:
-        return {"error": f"Tool {name} not found."}
+def _attempt(tools: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
+    """The tool's result, or its exception."""
+    if name not in tools:
+        return LookupError(f"Tool {name} not found.")
     try:
-        result = functions[name](**copy.deepcopy(arguments))
+        result = tools[name](**copy.deepcopy(arguments))
     except Exception as error:
-        return {"error": str(error)}
+        return error
     return _awaited(result) if inspect.isawaitable(result) else result
 
 
@@ -80,6 +85,7 @@ class Environment:
         self.tokenizer, self.max_turns, self.max_new_tokens = tokenizer, max_turns, max_new_tokens
         self.eval_tokens = eval_tokens or max_new_tokens
         self._instances: dict[tuple[int, ...], Any] = {}  # of the class, by the episodes' seeds
+        self._reported: set[str] = set()  # the tools whose traceback has been shown
 
         functions = [*map(load_function, tools)]
         if self.kind:
@@ -128,10 +134,24 @@ class Environment:
         results = call_all([(f"The tool {call['name']}", partial(_attempt, tools, **call)) for _, tools, call in calls])
         answers: dict[int, list[Message]] = {}
         for (episode, _, call), result in zip(calls, results, strict=True):
+            failed = isinstance(result, Exception)
+            episode.notes.setdefault(CALL_FAILED, []).append(failed)
+            if failed:
+                self._report(call["name"], result)
+                result = {"error": str(result)}
             # The model can put half of a surrogate pair into a call, and a tool may hand it back.
             text = str(result).encode(errors="replace").decode()
             answers.setdefault(id(episode), []).append({"role": "tool", "name": call["name"], "content": text})
         return answers
+
+    def _report(self, name: str, error: Exception) -> None:
+        """Show a tool's first traceback. A wrong name or wrong arguments never enter the tool, and have none."""
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        if frames and name not in self._reported:
+            self._reported.add(name)
+            text = "".join(traceback.format_exception(error.with_traceback(frames)))
+            notice = f"Warning: the tool {name} failed on rank {ranks.rank()}. Its later errors go only to the model."
+            print(printable(f"{notice}\n{text}"), file=sys.stderr, flush=True)
 
     def has_room(self, episode: Episode, more: int) -> bool:
         """For `more` tokens and a whole turn."""

@@ -1,4 +1,4 @@
-"""Collect the figures of one step."""
+"""Collect the metrics of one step."""
 
 import math
 import resource
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from common import ranks
+from common.chat.environment import CALL_FAILED
 from common.episodes import Episode
 from common.run.evaluation import held_out_sets, over_prompts
 
@@ -43,7 +44,7 @@ class Meter:
         self._sums: dict[str, tuple[Tensor, int]] = {}
 
     def set(self, values: Mapping[str, float | Tensor]) -> None:
-        """Record figures that every rank knows in full."""
+        """Record metrics that every rank knows in full."""
         self.values |= {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
 
     def spread(self, name: str, values: Tensor) -> None:
@@ -53,13 +54,13 @@ class Meter:
         self.set({f"{name}/mean": known.mean(), f"{name}/min": known.min(), f"{name}/max": known.max()})
 
     def average(self, values: Mapping[str, Tensor]) -> None:
-        """Add this rank's values to means over all passes and ranks. A mean overrides a figure that was `set`."""
+        """Add this rank's values to means over all micro-batches and ranks. A mean overrides a metric that was `set`."""
         for name, value in values.items():
             total, count = self._sums.get(name, (0, 0))
             self._sums[name] = (value.detach().double().sum() + total, count + value.numel())
 
     def add(self, name: str, value: Tensor) -> None:
-        """Add this rank's value to a sum over all passes and ranks."""
+        """Add this rank's value to a sum over all micro-batches and ranks."""
         self._sums[name] = (value.detach().double() + self._sums.get(name, (0, 0))[0], int(ranks.rank() == 0))
 
     def gradient(self, norm: Tensor, learning_rate: float) -> None:
@@ -94,11 +95,12 @@ class Meter:
         truncated = sum(not episode.finished for episode in episodes) / len(episodes)
         self.set({f"{prefix}reward/unscored": int(rewards.isnan().sum()), f"{prefix}truncated": truncated})
         if any("tools" in episode.prompt.options for episode in episodes):
-            calls = sum(len(turn.get("tool_calls") or ()) for episode in episodes for turn in episode.turns)
-            self.set({f"{prefix}tool_calls": calls / len(episodes)})
+            failed = [x for episode in episodes for x in episode.notes.get(CALL_FAILED, ())]
+            share = sum(failed) / len(failed) if failed else math.nan
+            self.set({f"{prefix}tool_calls": len(failed) / len(episodes), f"{prefix}tool_failures": share})
 
     def describe_tokens(self, name: str, values: Tensor) -> None:
-        """Record the mean of a figure [N] for each chosen token of the held-out episodes."""
+        """Record the mean of a metric [N] for each chosen token of the held-out episodes."""
         each = values.cpu().split([episode.length for episode in self.held_out])
         for prefix, numbers in held_out_sets([episode.prompt for episode in self.held_out]).items():
             self.set({prefix + name: torch.cat([each[i] for i in numbers]).mean()})
@@ -120,7 +122,7 @@ class Meter:
             self.set({"entropy": -logps.mean()})  # the sampler's estimate, which stands if none is trained
 
     def result(self) -> dict[str, float]:
-        """All figures, over all ranks. All ranks must call it."""
+        """All metrics, over all ranks. All ranks must call it."""
         mine = {name: (float(total), count) for name, (total, count) in self._sums.items()}
         everyone = ranks.gather([(mine, _peak_memory())])
         values = self.values | {"memory/peak_gib": max(peak for _, peak in everyone)}
