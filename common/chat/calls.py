@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from common.chat.messages import is_shallow
 
 Call = dict[str, Any]
 Schemas = list[dict[str, Any]]
@@ -11,12 +14,20 @@ FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates
 MAX_DEPTH = 32
 
 
+def _parameters(schemas: Schemas) -> dict[str, dict[str, Any]]:
+    """For each tool's name, the schemas of its parameters."""
+    functions = [schema.get("function", schema) for schema in schemas]
+    return {function["name"]: function.get("parameters", {}).get("properties", {}) for function in functions}
+
+
 def _json(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
-    return match["name"], json.loads(match["body"])
+    return match["name"], match["body"].strip() or {}
 
 
-def _named_json(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
-    call = dict(json.loads(match["body"]))
+def _named_json(match: re.Match[str], schemas: Schemas) -> tuple[Any, Any]:
+    call = {key: value for key, value in dict(json.loads(match["body"])).items() if value is not None}
+    if len(call) == 1 and call["name"] in _parameters(schemas):  # a reply may be other JSON that has a name
+        return call["name"], {}
     return call["name"], call.get("arguments", call.get("parameters"))
 
 
@@ -26,29 +37,25 @@ def _gemma(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
     pieces[0::2] = [re.sub(r"([{,]\s*)([^\s{}\[\],:]+)\s*:", r'\1"\2":', piece) for piece in pieces[0::2]]
     pieces[0::2] = [re.sub(r"(?<=[:,\[])None\b", "null", piece) for piece in pieces[0::2]]
     pieces[1::2] = map(json.dumps, pieces[1::2])
-    return match["name"], json.loads("".join(pieces))
+    return match["name"], "".join(pieces)
 
 
 def _xml(match: re.Match[str], schemas: Schemas) -> tuple[Any, Any]:
-    """Every value is bare text, so the schema must tell which are JSON."""
-    functions = [schema.get("function", schema) for schema in schemas]
-    wanted: dict[str, Any] = next((f["parameters"]["properties"] for f in functions if f["name"] == match["name"]), {})
-    arguments = {}
-    for name, text in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", match["body"], re.S):
-        is_text = "string" in wanted.get(name, {}).get("type", "string")
-        arguments[name] = text if is_text else json.loads(FROM_PYTHON.get(text, text))
+    """Every value is bare text. It is read as JSON, unless it is not JSON or the parameter takes text."""
+    parameters = _parameters(schemas).get(match["name"], {})
+    arguments = dict(re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", match["body"], re.S))
+    for name, text in arguments.items():
+        schema = parameters.get(name, {})
+        with suppress(ValueError):
+            value = json.loads(FROM_PYTHON.get(text, text))
+            if "string" not in schema.get("type", "") or (value is None and schema.get("nullable")):
+                arguments[name] = value
     return match["name"], arguments
-
-
-def _shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
-    """Deeper arguments would overflow the stack of whatever copies or renders them."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth > 0 and all(_shallow(item, depth - 1) for item in items)
 
 
 class Syntax(NamedTuple):
     pattern: str
-    read: Callable[[re.Match[str], Schemas], tuple[Any, Any]]
+    read: Callable[[re.Match[str], Schemas], tuple[Any, Any]]  # the name, and the arguments as a dict or JSON text
 
     def __call__(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
         """The calls, and the text without them."""
@@ -57,9 +64,10 @@ class Syntax(NamedTuple):
         def take(match: re.Match[str]) -> str:
             try:
                 name, arguments = self.read(match, schemas)
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             except (ValueError, TypeError, KeyError, RecursionError):
                 return match[0]
-            if not (isinstance(name, str) and isinstance(arguments, dict) and _shallow(arguments)):
+            if not (isinstance(name, str) and isinstance(arguments, dict) and is_shallow(arguments, MAX_DEPTH)):
                 return match[0]
             calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
             return ""

@@ -40,6 +40,12 @@ def json_object(value: Any, what: str) -> dict[str, Any]:
     return value
 
 
+def is_shallow(value: Any, depth: int) -> bool:
+    """Whether lists and dicts nest at most `depth` deep. Deeper ones overflow the stack when copied or rendered."""
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(is_shallow(item, depth - 1) for item in items if isinstance(item, dict | list))
+
+
 def joined(context: list[Message], turns: list[Message]) -> list[Message]:
     """A conversation, in which a reply that the prompt began and the policy continued is one turn."""
     if context and turns and context[-1]["role"] == turns[0]["role"] == "assistant":

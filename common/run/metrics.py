@@ -54,7 +54,7 @@ class Meter:
         self.set({f"{name}/mean": known.mean(), f"{name}/min": known.min(), f"{name}/max": known.max()})
 
     def average(self, values: Mapping[str, Tensor]) -> None:
-        """Add this rank's values to means over all micro-batches and ranks. A mean overrides a metric that was `set`."""
+        """Add this rank's values to means over all micro-batches and ranks. A mean overrides `set`."""
         for name, value in values.items():
             total, count = self._sums.get(name, (0, 0))
             self._sums[name] = (value.detach().double().sum() + total, count + value.numel())

@@ -4,13 +4,14 @@ import json
 import re
 from functools import cache
 
+import functions
 import pytest
 import templates
 import transformers
 from support import ROOT, assert_naive_gradient, function
 
 import grpo
-from benchmark.runs import metrics, rollouts, train, write_jsonl
+from benchmark.runs import metrics, read_jsonl, rollouts, train, write_jsonl
 from common import OfflineTask, Tokenizer
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode
@@ -93,6 +94,30 @@ def test_a_null_argument_is_read_back_and_an_endlessly_deep_one_is_text(form, na
     text = tokenizer.template.reply([{"role": "user", "content": "?"}], message, {"tools": tools})
     assert [call["function"] for call in tokenizer.calls(text, tools)[0]] == [calls[0]["function"]]
     assert not tokenizer.calls(re.sub("None|null", "[" * 500 + "]" * 500, text), tools)[0]
+
+
+def xml(name, text):
+    return f"<tool_call>\n<function=reserve>\n<parameter={name}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "arguments"),
+    [(row["template"], row["reply"], row["arguments"]) for row in read_jsonl(INPUTS / "tool_calls.jsonl")]
+    + [
+        ("qwen3_coder", xml("note", "12"), [{"note": "12"}]),
+        ("qwen3_coder", xml("guests", '["Ann"]'), [{"guests": ["Ann"]}]),
+        ("qwen3_coder", xml("guests", "Ann"), [{"guests": "Ann"}]),
+        ("llama3_1", '{"name": "today", "parameters": null}', [{}]),
+        ("llama3_1", '{"name": "Ann"}', []),
+        ("llama3_1", '{"name": "reserve", "nights": 2}', []),
+        ("gptoss", " to=functions.today<|channel|>commentary<|message|>", [{}]),
+    ],
+)
+def test_calls_as_models_write_them(form, name, reply, arguments):
+    tokenizer = form(name).tokenizer
+    tools = [transformers.utils.get_json_schema(tool) for tool in (functions.reserve, functions.today)]
+    tokenizer.enable_calls(tools, {})
+    assert [call["function"]["arguments"] for call in tokenizer.calls(reply, tools)[0]] == arguments
 
 
 def test_columns_and_the_flag_reach_the_template(form, tmp_path, capsys):
