@@ -2,19 +2,18 @@
 
 import csv
 import gzip
-import io
 import json
-import math
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import CharsetMatch, from_bytes
+import chardet
 
-from common.chat.messages import normal
+from common.chat.messages import is_shallow, normal
 from common.console import say
 from common.errors import UserError, brief, import_extra, require
 
@@ -24,55 +23,39 @@ MAX_TITLE_ROWS = 20
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 TOO_LONG = f"a row may have at most {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"a row may nest at most {MAX_DEPTH} levels deep"
-NOT_AN_ENCODING = "the encoding is not UTF-8, UTF-16, UTF-32 or Windows-1252. Save the file as UTF-8."
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+ENCODINGS = (*UNICODE, "cp1252", "cp1251", "gb18030", "cp932")
+NOT_TEXT = "this is not text in a known encoding. Save the file as UTF-8 JSONL or CSV"
 NO_HEADER = "If that line is a row of data, the header is missing: add a first line that names the columns"
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 
 
-def _merit(match: CharsetMatch) -> tuple[int, bool]:
-    """Most ASCII and fewest zeros. The library's own order prefers prose, and so garbles some UTF-8 with formulas."""
-    in_ascii = str(match).encode("ascii", "ignore")
-    return len(in_ascii) - 9 * in_ascii.count(0), match.encoding.startswith("utf")
-
-
-def _decode(data: bytes, where: object, code_page: str) -> tuple[str, str]:
-    """The text and its encoding. Any data set may look odd, so none is refused for its looks."""
-    allowed = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in data else [code_page])]
-    matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    match = max(matches, key=_merit, default=None)
-    require(match, f"{where}: {NOT_AN_ENCODING}")
-    assert match is not None
-    return str(match), match.encoding
-
-
 def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
     """The file's lines, whatever its compression, encoding and line ends."""
     data = path.read_bytes()
-    text, encoding = _decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path, "latin_1")
-    del data
-    if encoding == "latin_1":  # which keeps every byte, for each line to be read by itself
-        say(f"{path} is not UTF-8, so it is read as Windows-1252.")
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        where = f"{path}, line {number}"
-        require(len(line) <= limit, f"{where}: {TOO_LONG}.")
-        require("\0" not in line, f"{where}: this is not text. Save the file as UTF-8 JSONL or CSV.")
-        if encoding == "latin_1" and not line.isascii():
-            line, own = _decode(line.encode(encoding), where, "cp1252")  # the file may be joined to one in UTF-8
-            # Western text has few non-ASCII letters in a row. Other scripts' code pages cannot be told apart.
-            require(own != "cp1252" or not re.search(r"[^\x00-\x7f]{4}", line), f"{where}: {NOT_AN_ENCODING}")
-        yield line.lstrip("\ufeff").removesuffix("\x1a")
+    opener: Any = open
+    if data.startswith(b"\x1f\x8b"):
+        data, opener = gzip.decompress(data), gzip.open
+    encoding = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False
+    )["encoding"]
+    del data  # the file is read again by lines, so that its bytes and its rows are never both in memory
+    require(encoding, f"{path}: {NOT_TEXT}.")
+    if encoding not in UNICODE:
+        say(f"{path} is not Unicode, so it is read as {encoding}. If its text looks wrong, save it as UTF-8.")
+    with opener(path, "rt", encoding=encoding) as file:
+        for number, line in enumerate(file, 1):
+            require(len(line) <= limit, f"{path}, line {number}: {TOO_LONG}.")
+            require("\0" not in line, f"{path}, line {number}: {NOT_TEXT}.")
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _check_row(where: str, row: Any) -> tuple[str, Row]:
     require(isinstance(row, dict), f"{where}: a row must be an object with named columns, not {type(row).__name__}.")
-    level: list[Any] = [row]
-    for _ in range(MAX_DEPTH):
-        values = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return where, row
-    raise UserError(f"{where}: {TOO_DEEP}.")
+    require(is_shallow(row, MAX_DEPTH), f"{where}: {TOO_DEEP}.")
+    return where, row
 
 
 def _jsonl(path: Path) -> Rows:
@@ -84,9 +67,7 @@ def _jsonl(path: Path) -> Rows:
             except RecursionError:
                 raise UserError(f"{where}: {TOO_DEEP}.") from None
             except ValueError as error:
-                cause = (
-                    f", column {error.colno}: {error.msg}" if isinstance(error, json.JSONDecodeError) else f": {error}"
-                )
+                cause = f", column {error.colno}: {error.msg}" if isinstance(error, JSONDecodeError) else f": {error}"
                 raise UserError(f"{where}{cause}. Each line must be one JSON object; name other JSON .json.") from None
             yield _check_row(where, row)
 

@@ -55,12 +55,33 @@ def test_layouts(tmp_path, name, text):
 def test_odd_looking_text_is_read_as_it_is(tmp_path, text):
     for encoding in ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"):
         content = f"question {text}\n".encode(encoding, "ignore")
-        if "Ã" not in text or encoding != "cp1252":
+        if encoding == "cp1252" and "\x1b" in text:  # a code page with so many control bytes passes for binary
+            with pytest.raises(UserError, match="Save the file as UTF-8"):
+                read(tmp_path / "a.txt", content)
+        elif "Ã" not in text or encoding != "cp1252":
             assert read(tmp_path / "a.txt", content) == [{"prompt": content.decode(encoding).rstrip()}], encoding
 
 
-def test_a_file_that_was_joined_from_two_encodings(tmp_path):
-    assert read(tmp_path / "a.txt", "é”\n".encode() + "é”\n".encode("cp1252")) == [{"prompt": "é”"}] * 2
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Combien coûte un café à Genève ?", "cp1252"),
+        ("Сколько будет два плюс два?", "cp1251"),
+        ("小明有五个苹果，吃了两个，还剩几个？", "gb18030"),
+        ("りんごが五つあります。残りはいくつですか。", "cp932"),
+    ],
+)
+def test_a_code_page_is_read_and_named(tmp_path, capsys, text, encoding):
+    assert read(tmp_path / "a.csv", f"question\n{text}\n".encode(encoding)) == [{"question": text}]
+    assert f"read as {encoding}" in capsys.readouterr().out
+
+
+def test_the_whole_file_decides_its_encoding(tmp_path, capsys):
+    start = ("plain " * 100 + "\n") * 1000
+    assert len(read(tmp_path / "a.txt", start)) == 1000
+    assert read(tmp_path / "a.txt", start + "Сколько?")[-1] == {"prompt": "Сколько?"}
+    assert not capsys.readouterr().out
+    assert read(tmp_path / "a.txt", (start + "Un café à Genève").encode("cp1252"))[-1] == {"prompt": "Un café à Genève"}
 
 
 def test_a_byte_order_mark_decides(tmp_path):
@@ -87,7 +108,7 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
         ("a.csv", CSV + '"open,3\nmore,4\n', "line 5.*quote"),
         ("a.csv", "question,Question\n1,2\n", "names a column twice"),
         ("a.csv", "question;answer\nx;1,234\n", "line 2: the comma in 1,234"),
-        ("a.csv", "question\nСколько будет\n".encode("cp1251"), "line 2: the encoding"),
+        ("a.csv", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not text in a known encoding"),
         ("a.txt", b"One question\nand another\0\n", "line 2: this is not text"),  # valid as UTF-16 too
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.xlsx", b"PK", "unknown format"),
