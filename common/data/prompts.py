@@ -25,8 +25,7 @@ from common.errors import UserError, brief, located, require
 from common.flags import Fixed, NonNegative, Positive
 from common.rewards.answers import is_symbolic, matches_only_as_text
 
-# No token is this long, so longer prompts can be dropped without the wait for their ids.
-MAX_CHARS_PER_TOKEN = 256
+MAX_CHARS_PER_TOKEN = 256  # no token is longer
 CHUNK_ROWS = 512
 CHECKED_ROWS = 256  # for columns that the prompt leaves out, which may be empty in some
 
@@ -136,9 +135,10 @@ class PromptFormat:
         own_system = system if isinstance(system, str) and system.strip() else None
         return own_system if self.system_prompt is None else self.system_prompt, options
 
-    def _render(self, source: str, prompt: Prompt) -> tuple[str, list[str | bytes]]:
-        """Also sets the prompt's `system` and `options`."""
+    def _render(self, source: str, prompt: Prompt) -> str:
+        """Also sets the prompt's `system`, `options` and `images`."""
         messages, images = with_images(prompt.columns, as_messages(prompt.content), Path(source).expanduser().parent)
+        prompt.images = prompt.images or images or ()
         prompt.system, prompt.options = self.settings(prompt.columns)
         if self.system_prompt is None and prompt.system:  # a column adds to the row's own
             own = [text_of(message) for message in messages if message["role"] == "system"]
@@ -146,13 +146,13 @@ class PromptFormat:
         name = self.tokenizer.source.name
         require(self.tokenizer.reads_images or not images, f"the row has an image, but {name} reads only text")
         if not (images or self.may_be_empty) and not any(text_of(message).strip() for message in messages):
-            return "", []
+            return ""
         text = self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)
         try:
             text.encode()
         except UnicodeError:
             raise UserError("the prompt holds half of a surrogate pair, which is not a character") from None
-        return text, images
+        return text
 
     def _warn(self, where: str, prompt: Prompt, text: str, tally: Tally) -> None:
         template = self.tokenizer.template
@@ -172,14 +172,21 @@ class PromptFormat:
             more = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
             content = [*earlier, last | {"content": last["content"] + more}]
         longer = replace(prompt, content=content)
-        rendered = self._render("", longer)[0]
-        tokenizer = self.tokenizer
-        ids = (
-            tokenizer.encode_with_images(rendered, prompt.images)
-            if prompt.images
-            else tokenizer.encode_prompts([rendered])[0]
-        )
+        text = self._render("", longer)
+        if prompt.images:
+            ids = self.tokenizer.encode_with_images(text, prompt.images)
+        else:
+            (ids,) = self.tokenizer.encode_prompts([text])
         return replace(longer, ids=array("i", ids))
+
+    def _far_over(self, text: str, limit: int) -> bool:
+        """Whether a start of the text already has too many tokens. A huge prompt is then never tokenized whole."""
+        size = 8 * max(limit, MAX_CHARS_PER_TOKEN)
+        while size < len(text):
+            if len(self.tokenizer.encode(text[:size])) > limit + MAX_CHARS_PER_TOKEN:  # the cut may break up a token
+                return True
+            size *= 2
+        return False
 
     def encode(
         self, source: str, rows: Iterator[tuple[str, Prompt]], tally: Tally, reply_tokens: int
@@ -195,24 +202,23 @@ class PromptFormat:
             ),
         )
         while chunk := list(islice(rows, CHUNK_ROWS)):
-            texts = []
+            texts = []  # None for a prompt that is far over the limit
             for where, prompt in chunk:
                 with located(where):
-                    text, images = self._render(source, prompt)
+                    text = self._render(source, prompt)
                     self._warn(where, prompt, text, tally)
-                    if images:
-                        prompt.images, prompt.ids = images, self.tokenizer.encode_with_images(text, images)
-                texts.append(text)
-            short = [text if len(text) <= limit * MAX_CHARS_PER_TOKEN else "" for text in texts]
-            for (where, prompt), text, tried, ids in zip(
-                chunk, texts, short, self.tokenizer.encode_prompts(short), strict=True
-            ):
-                prompt.ids = array("i", prompt.ids or ids)
-                if len(prompt.ids) > limit or text != tried:
+                    texts.append(None if self._far_over(text, limit) else text)
+            encoded = self.tokenizer.encode_prompts([text or "" for text in texts])
+            for (where, prompt), rendered, ids in zip(chunk, texts, encoded, strict=True):
+                with located(where):
+                    if rendered and prompt.images:
+                        ids = self.tokenizer.encode_with_images(rendered, prompt.images)
+                if rendered is None or len(ids) > limit:
                     tally.drop(where, reason)
-                elif not text or not prompt.ids:
+                elif not (rendered and ids):
                     tally.drop(where, "empty prompt")
                 else:
+                    prompt.ids = array("i", ids)
                     yield where, prompt
 
     def show(self, prompt: Prompt) -> None:

@@ -356,3 +356,20 @@ def test_a_pair_keeps_its_last_question_once(load):
     assert load([pair], groups=True, prompt="so {prompt}")[0][0] == "<s>system:hi<end>\nuser:so 2+2?<end>\nassistant:"
     empty = {"chosen": "Human: 2+2?\n\nAssistant: 4", "rejected": "Human: 2+2?\n\nAssistant: "}
     assert load([empty], groups=True) == [(OPENING, [("4<end>", 1), ("<end>", 0)])]
+
+
+def test_a_huge_prompt_is_dropped_by_its_start_and_long_tokens_are_kept(tmp_path, monkeypatch):
+    wide = tiny.make_tokenizer(None)
+    wide.add_tokens(["a" * 200])
+    tokenizer = Tokenizer(Source(tiny.build("llama", tmp_path / "m", tokenizer=wide)))
+    monkeypatch.setattr(tokenizer, "vocab_size", len(wide), raising=False)
+    lengths, inner = [], type(tokenizer.inner).__call__
+
+    def spy(self, text, **options):
+        lengths.extend(map(len, [text] if isinstance(text, str) else text))
+        return inner(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer.inner), "__call__", spy)
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+" * 7000}, {"prompt": "a" * 200 * 59}])
+    (kept,) = load_prompts(file, PromptFormat(tokenizer, max_prompt_tokens=60), 1, needs_gold=False)
+    assert len(kept.ids) == 60 and max(lengths) == 200 * 59
