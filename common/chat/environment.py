@@ -175,7 +175,7 @@ class Environment:
             require(
                 not re.search("[\ud800-\udfff]", text), "it holds half of a surrogate pair, which is not a character"
             )
-            ids = self.tokenizer.between_turns(episode, messages)
+            ids = self.tokenizer.checked(self.tokenizer.between_turns(episode, messages))
         episode.finished = False
         if not self.has_room(episode, len(ids)):
             return False

@@ -67,6 +67,8 @@ class Tokenizer:
         self.inner = load_beside(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
 
+        self.vocab_size = getattr(source.text_config, "vocab_size", len(self.inner))  # the model's
+
         # Never sampled: with no image behind one, the model would fail.
         placeholders = [getattr(source.config, f"{name}_token_id", None) for name in ("image", "video", "audio")]
         self.placeholder_ids: list[int] = [i for i in placeholders if self.reads_images and i is not None]
@@ -149,6 +151,15 @@ class Tokenizer:
         if self.template and BREAK in text:
             return self.template.control.spell(text)
         return self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def checked(self, ids: list[int]) -> list[int]:
+        """Refuse a token that was added to the tokenizer and not to the model."""
+        for i in ids if max(ids, default=0) >= self.vocab_size else ():
+            if i >= self.vocab_size and i not in self.placeholder_ids:
+                cause = f"the token {self.decode([i], special=True)!r} has the id {i}, but the model has only"
+                fix = "Call `resize_token_embeddings` on the model and save it, or take the token out of the text"
+                raise UserError(f"{cause} {self.vocab_size} embeddings. {fix}")
+        return ids
 
     def render(self, messages: list[Message], open_reply: bool = True, options: Options | None = None) -> str:
         """The text from which the model goes on, for `encode`. It continues a last message that is the assistant's."""

@@ -28,9 +28,8 @@ def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> l
     prompt, rows = row.get("prompt_ids"), row.get("completion_ids")
     if not (prompt and isinstance(rows, list) and len(rows) == len(turns)):
         return None
-    size = getattr(tokenizer.source.text_config, "vocab_size", len(tokenizer.inner))
     for ids in (prompt, *rows):
-        if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < size for i in ids):
+        if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in ids):
             return None
     if row.get("tokenizer"):
         return rows if row["tokenizer"] == tokenizer.fingerprint else None
@@ -93,6 +92,7 @@ def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
     for episode in group:
         episode.finished &= len(episode.ids) <= limit
         del episode.ids[limit:], episode.chosen[limit:]
+        tokenizer.checked(episode.ids)
     return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
 
 

@@ -177,7 +177,7 @@ class PromptFormat:
             ids = self.tokenizer.encode_with_images(text, prompt.images)
         else:
             (ids,) = self.tokenizer.encode_prompts([text])
-        return replace(longer, ids=array("i", ids))
+        return replace(longer, ids=array("i", self.tokenizer.checked(ids)))
 
     def _far_over(self, text: str, limit: int) -> bool:
         """Whether a start of the text already has too many tokens. A huge prompt is then never tokenized whole."""
@@ -210,15 +210,16 @@ class PromptFormat:
                     texts.append(None if self._far_over(text, limit) else text)
             encoded = self.tokenizer.encode_prompts([text or "" for text in texts])
             for (where, prompt), rendered, ids in zip(chunk, texts, encoded, strict=True):
-                with located(where):
-                    if rendered and prompt.images:
+                if rendered and prompt.images:
+                    with located(where):
                         ids = self.tokenizer.encode_with_images(rendered, prompt.images)
                 if rendered is None or len(ids) > limit:
                     tally.drop(where, reason)
                 elif not (rendered and ids):
                     tally.drop(where, "empty prompt")
                 else:
-                    prompt.ids = array("i", ids)
+                    with located(where):
+                        prompt.ids = array("i", self.tokenizer.checked(ids))
                     yield where, prompt
 
     def show(self, prompt: Prompt) -> None:

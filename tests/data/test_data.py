@@ -362,7 +362,7 @@ def test_a_huge_prompt_is_dropped_by_its_start_and_long_tokens_are_kept(tmp_path
     wide = tiny.make_tokenizer(None)
     wide.add_tokens(["a" * 200])
     tokenizer = Tokenizer(Source(tiny.build("llama", tmp_path / "m", tokenizer=wide)))
-    monkeypatch.setattr(tokenizer, "vocab_size", len(wide), raising=False)
+    monkeypatch.setattr(tokenizer, "vocab_size", len(wide))
     lengths, inner = [], type(tokenizer.inner).__call__
 
     def spy(self, text, **options):
@@ -373,3 +373,14 @@ def test_a_huge_prompt_is_dropped_by_its_start_and_long_tokens_are_kept(tmp_path
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+" * 7000}, {"prompt": "a" * 200 * 59}])
     (kept,) = load_prompts(file, PromptFormat(tokenizer, max_prompt_tokens=60), 1, needs_gold=False)
     assert len(kept.ids) == 60 and max(lengths) == 200 * 59
+
+
+def test_a_token_that_the_model_lacks_is_refused_with_its_row(load, model, tmp_path):
+    wide = tiny.make_tokenizer()
+    spare = Source(model()).config.vocab_size - len(wide)
+    wide.add_tokens([*(f"<spare{i}>" for i in range(spare)), "<plan>"])
+    folder = tiny.build("llama", tmp_path / "m", tokenizer=wide)
+    with pytest.raises(UserError, match="added_token.jsonl, line 2: the token '<plan>'.*resize_token_embeddings"):
+        load(f"{INPUTS}/added_token.jsonl", folder)
+    with pytest.raises(UserError, match="line 1: the token '<plan>'"):
+        load([{"prompt": "a", "chosen": "<plan>", "rejected": "b"}], folder, groups=True)
