@@ -74,10 +74,18 @@ def laid_out(value: Any, lettered: bool = False) -> str:
     return f"[{', '.join(items)}]" if all(isinstance(x, int | float) for x in value) else "\n".join(items)
 
 
+def content_of(value: Any, column: str, fix: str) -> str | list[Message]:
+    """A cell as text or messages. An error names its column."""
+    try:
+        return as_content(value)
+    except UserError as error:
+        raise UserError(f"in the column {column!r}, {error}. {fix}") from None
+
+
 def fill(template: str, row: Row) -> str | list[Message]:
     """Put cells in the places of `{column}`, in one pass, so that braces in a cell stay text."""
     if (match := FIELD.fullmatch(template)) and match[1]:
-        return as_content(cell(row, match[1]))
+        return content_of(cell(row, match[1]), match[1], 'A template can take a part of it: --prompt "{column.0}"')
 
     def replace(field: re.Match[str]) -> str:
         if not field[1]:
@@ -107,6 +115,7 @@ class Columns:
             self.prompt = "instruction"  # Alpaca's `text` is the whole example, with its answer
         self.alpaca = not template and self.prompt == "instruction"
         self.answer = answer or first_present(row, (*ANSWER_COLUMNS, *("output",) * self.alpaca))
+        self.used = [*filter(None, (self.prompt, self.answer)), *("input",) * self.alpaca]
         self.choices = next((name for name in template_fields(template) if normal(name) in CHOICES), None)
         if not (template or self.prompt or optional):
             table = f". {NO_HEADER}" if all(isinstance(value, str) for value in row.values()) else ""
@@ -118,7 +127,7 @@ class Columns:
         gold = self.answer or ("the last assistant message" if has_replies else "no column")
         return f"prompt from {self.template or self.prompt!r}{' and any input' * self.alpaca}, gold answer from {gold}"
 
-    def read(self, row: Row) -> tuple[str | list[Message], str]:
+    def read(self, row: Row, needs_gold: bool = False) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""
         content = fill(self.template or (f"{{{self.prompt}}}" if self.prompt else ""), row)
         if self.alpaca and isinstance(content, str) and (more := laid_out(cell(row, "input", None))).strip():
@@ -138,7 +147,12 @@ class Columns:
                 0 <= gold < min(len(choices), 26), f"the gold answer {gold} numbers no choice, counted from 0. {fix}"
             )
             gold = ascii_uppercase[gold]
-        return content, gold_answer(gold)
+        try:
+            return content, gold_answer(gold)
+        except UserError:
+            if needs_gold:
+                raise
+            return content, str(gold)  # it is only shown, so it may have any shape
 
 
 def _image(value: Any, folder: Path) -> str | bytes:

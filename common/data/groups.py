@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
 from typing import Any, Self
 
 from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
+from common.data.builtin_tasks import TASKS
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
 from common.data.held_out import load_splits
-from common.data.prompts import CHECKED_ROWS, DataFlags, Order, PromptFormat, Tally
+from common.data.prompts import DataFlags, Order, PromptFormat, Tally
 from common.data.readers import Row, Rows
 from common.data.scored import Content, parse, score_of
 from common.episodes import Episode, Message, Prompt
@@ -20,7 +20,7 @@ from common.errors import brief, located, require
 
 Group = list[Episode]
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
-COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label")
+COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label", "score_chosen", "score_rejected", "finished")
 
 
 def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> list[list[int]] | None:
@@ -86,7 +86,7 @@ def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
         for episode, ids, mask in zip(group, stored, masks, strict=True):
             require(len(mask) == len(ids), "completion_masks must match completion_ids")
             episode.ids, episode.chosen = ids, [bool(bit) for bit in mask]
-    else:
+    elif any(scored.completions):  # replies that are all empty teach nothing: a spreadsheet's row of totals has them
         for episode in group:
             _encode_turns(episode, tokenizer)
     for episode in group:
@@ -134,8 +134,9 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
 
     model = form.tokenizer.source
     tally = Tally(source + " (held out)" * held_out)
-    for entry in islice(entries.values(), 0 if form.prompt else CHECKED_ROWS):
-        tally.left_out(entry.where, entry.prompt, columns)
+    ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
+    used = [*COLUMNS, *(columns.used if columns else ())]
+    unused = "" if ours else form.unused((entry.prompt.columns for entry in entries.values()), used)
     groups = []
     left_out = 0
     for where, prompt in form.encode(source, prompts, tally, reply_tokens=1):
@@ -145,7 +146,7 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
         left_out += len(entry.scores) - len(group)
         prompt.columns = {}
         if not group:
-            tally.drop(where, "no scored completion")
+            tally.drop(where, "no completion has both text and a score")
         elif model.kind != "encoder-decoder" and max(len(episode.sequence) for episode in group) > model.context:
             tally.drop(where, f"prompt and completion are past the model's context of {model.context}")
         else:
@@ -153,7 +154,7 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
 
     cut = sum(not episode.finished for group in groups for episode in group)
     summary = f"{SHAPES[shape]}, with {cut:,} completions cut and {left_out:,} unscored or empty"
-    tally.report(len(groups), "groups", summary)
+    tally.report(len(groups), "groups", summary + unused)
     return groups
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, islice
@@ -18,7 +18,6 @@ from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
 from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
-from common.data.left_out import left_out
 from common.data.readers import Row, Rows, normal, read_rows
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
@@ -27,7 +26,8 @@ from common.rewards.answers import is_symbolic, matches_only_as_text
 
 MAX_CHARS_PER_TOKEN = 256  # no token is longer
 CHUNK_ROWS = 512
-CHECKED_ROWS = 256  # for columns that the prompt leaves out, which may be empty in some
+# Columns that reach the model through `PromptFormat`, beside the prompt's text.
+SETTING_COLUMNS = ("system", "tools", "chat_template_kwargs", "image", "images")
 
 
 @dataclass(kw_only=True)
@@ -53,15 +53,9 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
-        self._said_left_out = False
 
     def warn(self, where: str, warning: str) -> None:
         self.warnings.setdefault(warning, where)
-
-    def left_out(self, where: str, prompt: Prompt, columns: Columns | None) -> None:
-        if not self._said_left_out and (warning := left_out(prompt.columns, prompt.content, columns)):
-            self._said_left_out = True
-            self.warn(where, warning)
 
     def drop(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
@@ -71,7 +65,7 @@ class Tally:
         lines = "".join(
             f"\n  dropped {n:,}: {reason} (first at {self.first[reason]})" for reason, n in self.counts.items()
         )
-        require(kept, f"{self.source} has no usable rows.{lines}")
+        require(kept, f"{self.source} has no usable rows; {columns}.{lines}")
         say(f"{self.source}: kept {kept:,} {unit}, dropped {self.counts.total():,}; {columns}.{lines}")
         for warning, where in self.warnings.items():
             say(f"Warning: {warning} (first at {where}).")
@@ -122,6 +116,15 @@ class PromptFormat:
         if first is None:
             raise UserError(f"{source} has no rows.")
         return *first, chain([first], rows)
+
+    def unused(self, rows: Iterable[Row], used: Iterable[str]) -> str:
+        """For the start-up report. The other columns may hold a part of the question, or may tell the answer."""
+        known = {normal(path.partition(".")[0]) for path in (*used, *SETTING_COLUMNS)}
+        names = [name for name in dict.fromkeys(chain.from_iterable(rows)) if normal(name) not in known]
+        if not names or self.prompt or self.may_be_empty:
+            return ""
+        fix = "If the question needs one, put it in a --prompt template, or in the row's messages"
+        return f".\n  Columns that the model does not see: {brief(names)}. {fix}"
 
     def settings(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         """The row's system message, and the template's variables."""
@@ -236,27 +239,23 @@ def load_prompts(
     with located(where):
         columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated, optional=form.may_be_empty)
         fix = "Name it with --answer-column, or choose another --reward"
-        found = columns.answer or columns.read(first)[1]
-        require(
-            found or not needs_gold,
-            f"the reward needs a gold answer, and no usual column is among {brief(list(first))}. {fix}",
-        )
+        cause = f"the reward needs a gold answer, and no usual column is among {brief(list(first))}"
+        require(not needs_gold or columns.answer or columns.read(first)[1], f"{cause}. {fix}")
     tally = Tally(source + " (held out)" * held_out)
+    no_gold = f"empty gold answer or a mark such as NaN. --answer-column can name another of {brief(list(first))}"
 
     def read() -> Iterator[tuple[str, Prompt]]:
-        for number, (where, row) in enumerate(rows):
+        for where, row in rows:
             with located(where):
-                content, gold = columns.read(row)
-            prompt = Prompt((), content, row, gold)
-            if number < CHECKED_ROWS and not (form.prompt or form.may_be_empty):
-                tally.left_out(where, prompt, columns)
+                content, gold = columns.read(row, needs_gold)
             if needs_gold and not gold:
-                tally.drop(where, "empty gold answer or a mark such as NaN")
+                tally.drop(where, no_gold)
             else:
-                yield where, prompt
+                yield where, Prompt((), content, row, gold)
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
-    tally.report(len(prompts), "rows", columns)
+    unused = "" if source in TASKS else form.unused((prompt.columns for prompt in prompts), columns.used)
+    tally.report(len(prompts), "rows", f"{columns}{unused}")
     unparsed = [prompt.gold for prompt in prompts if needs_gold and matches_only_as_text(prompt.gold)]
     if unparsed:
         cause = f"{len(unparsed):,} gold answers, such as {brief(unparsed[0], 60)}, will match only as exact text"

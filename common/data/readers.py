@@ -140,7 +140,7 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
                 continue
             fix = f"Put quotes around cells that contain {delimiter!r}."
             require(not any(cells[len(header) :]), f"{where}: {len(cells)} cells under {len(header)} columns. {fix}")
-            for i, cell in enumerate(cells if delimiter == ";" else ()):  # such files come with decimal commas
+            for i, cell in enumerate(cells if delimiter != "," else ()):  # such files may have decimal commas
                 if re.fullmatch(r"-?\d+,\d+", cell):
                     ambiguous = re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)
                     require(

@@ -1,12 +1,12 @@
 """A row of scored data, in any of its shapes, as a prompt, completions and scores."""
 
 import math
-from itertools import takewhile
+from itertools import repeat, takewhile
 from os.path import commonprefix
 from typing import Any
 
-from common.chat.messages import as_content, as_messages, from_json, from_transcript, text_of
-from common.data.columns import Columns, cell, first_present
+from common.chat.messages import as_messages, from_json, from_transcript, text_of
+from common.data.columns import Columns, cell, content_of, first_present
 from common.data.readers import Row
 from common.episodes import Message
 from common.errors import UserError, brief, require
@@ -98,10 +98,13 @@ def parse(
     """A completion that is null gets no score."""
     completions, scores = _cells(row, shape)
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
-    contents = [from_transcript(x, whole=True) if transcripts else x for x in map(as_content, completions)]
+    names = ("chosen", "rejected") if shape == "chosen" else repeat(shape)
+    fix = "To give several replies, list them in `completions`, with their scores in `rewards`"
+    contents = [content_of(x, name, fix) for x, name in zip(completions, names, strict=False)]
+    contents = [from_transcript(x, whole=True) if transcripts else x for x in contents]
     if columns:
         return *_with_history(columns.read(row)[0], contents, bool(columns.template)), scores
-    if None in completions:  # nothing tells where the other side's prompt ends
+    if None in completions or not any(contents):  # nothing tells where the prompt ends
         return "", contents, scores
     prompt = _own_prompt(row, contents)
     return prompt, [content[len(prompt) :] for content in contents], scores

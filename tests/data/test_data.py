@@ -254,26 +254,16 @@ def test_a_pair_with_an_unusual_prompt_column_is_refused(load):
 
 
 @pytest.mark.parametrize(
-    ("file", "column", "template", "text", "gold"),
+    ("file", "template", "text", "gold"),
     [
-        ("body_question", "Body", "{Body}\\n\\n{Question}", "Mia has 9 plums and eats 4.\n\nHow many are left?", "5.0"),
-        ("choices", "choices", "{question}\\n\\n{choices}", "a planet?\n\nA. Sirius\nB. Mars\nC. Titan\nD. Vega", "B"),
+        ("body_question", "{Body}\n\n{Question}", "Mia has 9 plums and eats 4.\n\nHow many are left?", "5.0"),
+        ("choices", "{question}\n\n{choices}", "a planet?\n\nA. Sirius\nB. Mars\nC. Titan\nD. Vega", "B"),
     ],
 )
-def test_a_part_of_the_question_that_is_left_out_is_named(load, capsys, file, column, template, text, gold):
-    load(f"{INPUTS}/{file}.jsonl")
-    assert (
-        f"leaves out the column {column}. If the question needs it, pass --prompt $'{template}'"
-        in capsys.readouterr().out
-    )
+def test_a_template_joins_the_parts_of_a_question(file, template, text, gold):
     (row,) = read_jsonl(f"{INPUTS}/{file}.jsonl")
-    content, found = Columns(row, template.replace("\\n", "\n"), None).read(row)
+    content, found = Columns(row, template, None).read(row)
     assert content.endswith(text) and found == gold
-
-
-def test_solutions_and_labels_are_no_part_of_the_question(load, capsys):
-    load([{"problem": "1+1", "answer": "2", "solution": "one and one make two " * 3, "level": 3, "subject": "sums"}])
-    assert "Warning" not in capsys.readouterr().out
 
 
 def test_alpaca_sharegpt_and_transcripts():
@@ -308,24 +298,59 @@ def test_a_pairs_shared_turns_are_its_prompt_and_a_null_is_left_out(load, capsys
 def test_odd_tables(load, capsys):
     assert [gold for _, gold in load(f"{INPUTS}/odd_golds.csv", needs_gold=True)] == ["(7)"]
     assert "dropped 3: empty gold answer or a mark such as NaN" in capsys.readouterr().out
-    for file, message in {"thousands_point": "1.234 is ambiguous", "headerless": "header is missing"}.items():
-        with pytest.raises(UserError, match=message):
-            load(f"{INPUTS}/{file}.csv")
+    for file in "thousands_point.csv", "decimal_comma.tsv":
+        with pytest.raises(UserError, match="1.234 is ambiguous"):
+            load(f"{INPUTS}/{file}")
+    with pytest.raises(UserError, match="header is missing"):
+        load(f"{INPUTS}/headerless.csv")
 
 
 @pytest.mark.parametrize(
-    ("rows", "groups", "advice"),
+    ("rows", "groups", "unused"),
     [
-        ([{"prompt": "a", "context": ""}, {"prompt": "b", "context": "story"}], False, "{context}\\n\\n{prompt}"),
-        ([{"prompt": "a", "paragraphs": [{"text": "story"}]}], False, "{paragraphs}\\n\\n{prompt}"),
-        ([{"prompt": "a", "opa": "yes", "answerB": "no"}], False, "{prompt}\\n\\n{opa}\\n\\n{answerB}"),
-        ([{"prompt": ASK, "passage": "story"}], False, "add it to the messages"),
-        ([{"input": "2+2?", "chosen": "it is 4", "rejected": "it is 5"}], True, "--prompt $'{input}'"),
+        (f"{INPUTS}/letter_columns.csv", False, ["A", "B", "C", "D"]),
+        (f"{INPUTS}/hidden_tests.jsonl", False, ["test"]),
+        ([{"prompt": "a"}, {"prompt": "b", "context": "story"}], False, ["context"]),
+        ([{"prompt": ASK, "passage": "story", "reward_model": {"ground_truth": 4}}], False, ["passage"]),
+        ([{"input": "2+2?", "chosen": "it is 4", "rejected": "it is 5"}], True, ["input"]),
+        ([{"Instruction": "a", "input": "b", "output": "c", "system": "d"}], False, None),
+        ([{"prompt": "a", "completion": "b", "reward": 1}], True, None),
     ],
+    ids=range(7),
 )
-def test_parts_of_the_question_are_noticed_in_any_shape(load, capsys, rows, groups, advice):
+def test_unused_columns_are_named_and_no_prompt_is_guessed(load, capsys, rows, groups, unused):
     load(rows, groups=groups)
-    assert advice in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert (f"does not see: {unused}." in printed and "--prompt" in printed) if unused else "not see" not in printed
+    assert "{" not in printed
+
+
+def test_a_refusal_names_the_column_and_the_way_on(load):
+    with pytest.raises(UserError, match=r"(?s)gold answer from answer.*--answer-column .*'label'"):
+        load(f"{INPUTS}/null_answer_label.jsonl", needs_gold=True)
+    assert load(f"{INPUTS}/null_answer_label.jsonl", needs_gold=True, answer_column="label")[0][1] == "A"
+    with pytest.raises(UserError, match="line 1: in the column 'chosen', .*`completions`"):
+        load(f"{INPUTS}/pair_of_lists.jsonl", groups=True)
+    with pytest.raises(UserError, match="in the column 'prompt', .*--prompt"):
+        load([{"prompt": ["2+2?", "And 3?"]}])
+    assert load([{"prompt": ["2+2?", "And 3?"]}], prompt="{prompt.0}") == [(OPENING, "")]
+
+
+def test_a_row_of_totals_is_not_trained(load, capsys):
+    assert [len(replies) for _, replies in load(f"{INPUTS}/total_row.tsv", groups=True)] == [2]
+    assert re.search("dropped 1: no completion has both text and a score .*line 3", capsys.readouterr().out)
+    assert len(load([{"chosen": "it is 4", "rejected": "it is 5"}, {"chosen": "", "rejected": ""}], groups=True)) == 1
+
+
+def test_a_gold_answer_is_refused_only_if_a_reward_needs_it(load, monkeypatch):
+    def refuse(_):
+        raise UserError("no answer")
+
+    monkeypatch.setattr("common.data.columns.gold_answer", refuse)
+    rows = [{"prompt": "2+2?", "answer": {"target": 4}}]
+    assert load(rows) == [(OPENING, "{'target': 4}")]
+    with pytest.raises(UserError, match="line 1: no answer"):
+        load(rows, needs_gold=True)
 
 
 def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):

@@ -39,6 +39,7 @@ def test_encodings_line_ends_and_gzip(tmp_path, name, text, encoding, ending):
         ("a.csv", "Question\n,\n" + CSV.replace("Next", ",\n\nNext") + ",\n\n"),
         ("a.csv", 'sep=;\nquestion;answer;\n"Café: 1, ""two"";\n{3}?";1,5;\nNext;7;\n'),
         ("a.tsv", CSV.replace("n,a", "n\ta").replace('",1', '"\t1').replace("t,7", "t\t7")),
+        ("a.tsv", 'question\tanswer\n"Café: 1, ""two"";\n{3}?"\t1,5\nNext\t7\n'),
         ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n \n")),
         ("a.json", JSONL),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
