@@ -61,16 +61,19 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def experiments(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """Folders by a label of the script and the flags that set them apart from its other runs."""
+    """Folders by a label of the script and the flags that set them apart from any other run that has them."""
     configs = {folder: _config(folder) for folder in folders if (folder / "metrics.jsonl").is_file()}
     require(configs, f"{folders[0] if folders else 'That'} is not a run's folder: it has no metrics.jsonl.")
     for folder in sorted(set(folders) - configs.keys()):
         print(f"Leaving out {folder}, which has no metrics.jsonl.")
     groups: dict[str, list[Path]] = {}
     for folder, config in configs.items():
-        peers = [other for other in configs.values() if other["script"] == config["script"]]
-        names = sorted(config.keys() - SAME_EXPERIMENT)
-        differing = [name for name in names if any(peer.get(name, config[name]) != config[name] for peer in peers)]
+        same_script = [other for other in configs.values() if other["script"] == config["script"]]
+        differing = []
+        for name in sorted(config.keys() - SAME_EXPERIMENT - {"script"}):
+            peers = same_script if name == "text" else configs.values()  # two scripts always differ in their text
+            if any(peer.get(name, config[name]) != config[name] for peer in peers):
+                differing.append(name)
         label = " ".join([config["script"], *(f"{name}={config[name]}" for name in differing)])
         groups.setdefault(label, []).append(folder)
     return groups

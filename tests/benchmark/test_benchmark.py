@@ -88,6 +88,17 @@ def test_runs_that_differ_only_in_their_seed_are_one_line_of_a_plot(small, tmp_p
         plot.main(plot.Args((tmp_path,)))
 
 
+def test_the_legend_names_what_differs_between_two_scripts(tmp_path):
+    runs = {"grpo": '"steps": 9, "kl_coef": 0, "clip_low": 0.2', "rloo": '"steps": 5, "kl_coef": 0.1'}
+    for script, flags in runs.items():
+        (folder := tmp_path / script).mkdir()
+        (folder / "config.json").write_text(f'{{"script": "{script}", "temperature": 1, {flags}}}')
+        (folder / f"{script}.py").write_text(script)
+        (folder / "metrics.jsonl").touch()
+    labels = plot.experiments([tmp_path / script for script in runs])
+    assert list(labels) == ["grpo kl_coef=0 steps=9", "rloo kl_coef=0.1 steps=5"]
+
+
 def test_parity_is_right_and_its_held_out_inputs_are_never_shown():
     held_out = {example.row(number)["prompt"] for number in example.HELD_OUT}
     assert len(held_out) == 256 and not set(example.HELD_OUT) & set(example.SEEN)
