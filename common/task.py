@@ -10,7 +10,7 @@ from common.chat.environment import Environment, environment_class
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data import builtin_tasks
-from common.data.held_out import load_splits
+from common.data.held_out import load_splits, problem
 from common.data.prompts import DataFlags, Order, PromptFormat, held_out_sources, load_prompts, warn_of_symbolic_golds
 from common.episodes import Episode, Prompt
 from common.errors import located, require
@@ -113,8 +113,10 @@ class Task:
             load, dataset, eval_dataset, eval_prompts, holdout, check_overlap=steps > 0 and not form.may_be_empty
         )
         if self.held_out:
-            names = ", ".join(reward.name for reward in self.rewards.rewards) or "none"
-            say(f"Evaluation: {len(self.held_out):,} prompts, at most {eval_tokens} new tokens, reward {names}.")
+            names = [reward.name for reward in self.rewards.rewards]
+            size = f"{len({*map(problem, self.held_out)}):,} prompts in {len(self.held_out):,} rows"
+            scoring = f"reward {', '.join(names)}. pass@k counts scores of 1 or more from {names[0]}" if names else ""
+            say(f"Evaluation: {size}, at most {eval_tokens} new tokens, {scoring or 'no reward'}.")
         prompts = self.train + self.held_out
         self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
         form.show(self.train[0])

@@ -35,6 +35,11 @@ def _key(item: Item) -> bytes:
     return hashlib.sha256(ascii((asked.split(), prompt.images)).encode()).digest()
 
 
+def problem(prompt: Prompt) -> object:
+    """Held-out rows that agree in this are samples of one prompt. With no gold answer, any column may matter."""
+    return prompt.held_out, *prompt.ids, *prompt.images, prompt.gold or repr(prompt.columns)
+
+
 def _contents(item: Item) -> object:
     """What must be the same when a run resumes."""
     if isinstance(item, Prompt):

@@ -1,10 +1,11 @@
-"""The figures of an evaluation that has several samples for a prompt, or several sets."""
+"""The metrics of an evaluation that has several samples for a prompt, or several sets."""
 
 import math
 from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean, stdev
 
+from common.data.held_out import problem
 from common.episodes import Episode, Prompt
 
 
@@ -23,14 +24,17 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
     """A prompt's samples are not independent, so the standard error is that of the prompts' means."""
-    groups = [list(group) for _, group in groupby(episodes, key=lambda e: e.seed[:-1] or id(e))]
-    scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups)
+    groups: dict[object, list[Episode]] = {}
+    # A row's samples stay together, even if an environment began them with different words.
+    for _, (first, *rest) in groupby(episodes, key=lambda e: e.seed[:-1] or id(e)):
+        groups.setdefault(problem(first.prompt), []).extend([first, *rest])
+    scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups.values())
     means = [fmean(rewards) for rewards in scored if rewards]
-    figures = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}
+    metrics = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}
     if not all(episode.scores for episode in episodes):  # no reward function has been called
-        return figures
-    counts = [(len(group), sum(next(iter(e.scores.values())) >= 1 for e in group)) for group in groups]
+        return metrics
+    counts = [(len(group), sum(next(iter(e.scores.values())) >= 1 for e in group)) for group in groups.values()]
     most = min(samples for samples, _ in counts)
     for k in sorted({most, *(2**i for i in range(most.bit_length()))}):
-        figures[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
-    return figures
+        metrics[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
+    return metrics

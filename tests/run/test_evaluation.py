@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import statistics
 import sys
 from itertools import combinations
@@ -19,9 +20,10 @@ from benchmark import naive
 from benchmark.runs import metrics, read_jsonl, tensors, train, weights, write_jsonl
 from common import launch
 from common.data.held_out import load_splits
-from common.episodes import Prompt
+from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.run.config_file import with_config
+from common.run.evaluation import over_prompts
 
 
 @pytest.fixture
@@ -48,6 +50,24 @@ def test_the_figures_follow_from_the_saved_completions(small, sets, model, scrip
     tokens = [sum(len(ids) for group in part for ids in group["completion_ids"]) for part in (saved[:2], saved[2:])]
     each = [row["eval/easy/kl"], row["eval/hard/kl"]]
     assert row["eval/kl"] == pytest.approx(statistics.fmean(each, tokens), abs=1e-5) and each[0] != each[1]
+
+
+def test_repeats_in_a_held_out_file_are_samples_of_one_prompt(small, data, tmp_path, capsys):
+    rows = [row | {"id": (copy, i)} for copy in range(4) for i, row in enumerate(read_jsonl(data["text"])[:3])]
+    options = {"eval_dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "reward": [function("odd"), "overlong"]}
+    run = train("grpo", **small("grpo", **options, reward_weights=[1.0, 0.0], steps=0, kl_coef=0.0, temperature=9.0))
+    assert re.search(r"3 prompts in 12 rows.*pass@k .* from odd\.", capsys.readouterr().out)
+    rewards = [group["rewards"][0] for group in read_jsonl(run / "eval_rollouts.jsonl")]
+    row, each = metrics(run)[0], [rewards[i::3] for i in range(3)]
+    assert row["eval/reward/stderr"] == pytest.approx(statistics.stdev(map(statistics.mean, each)) / 3**0.5)
+    assert row["eval/pass@4"] == pytest.approx(statistics.mean(map(any, each))) != row["eval/pass@1"]
+
+
+@pytest.mark.parametrize("others", [{"gold": "2"}, {"columns": {"seed": 2}}, {"images": ["b.png"]}], ids=str)
+def test_the_same_words_may_pose_another_problem(others):
+    prompts = [Prompt([9]), Prompt([9], **others)]
+    episodes = [Episode(prompt, (i, 0), reward=i, scores={"mine": i}) for i, prompt in enumerate(prompts)]
+    assert over_prompts(episodes) == pytest.approx({"reward/stderr": 0.5, "pass@1": 0.5})
 
 
 def test_a_temperature_of_zero_is_greedy(small, sets):
