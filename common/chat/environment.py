@@ -5,7 +5,6 @@ Tools and environment classes follow TRL's definitions.
 
 import copy
 import inspect
-import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
@@ -161,22 +160,16 @@ class Environment:
     def _extend(self, episode: Episode, result: Any) -> bool:
         """Whether there was room for the answer and another turn."""
         with located(f"{self.name} returned something wrong"):
-            messages = as_messages(as_content([result] if isinstance(result, dict) else result))
+            messages = as_messages(as_content(result))
             valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
             require(valid, "return None, or text messages that are not the assistant's")
-        text = "".join(message["content"] for message in messages)
-        if len(text) > MAX_ANSWER_CHARS and not self.function:  # like any result that does not fit, but quickly
-            episode.finished = False
+        size = sum(len(message["content"]) for message in messages)
+        episode.finished = False
+        if size > MAX_ANSWER_CHARS and not self.function:  # like any result that does not fit, but quickly
             return False
         with located(f"{self.name} gave an answer that the model cannot be shown"):
-            require(
-                len(text) <= MAX_ANSWER_CHARS, f"it has {len(text):,} characters, and at most {MAX_ANSWER_CHARS:,} fit"
-            )
-            require(
-                not re.search("[\ud800-\udfff]", text), "it holds half of a surrogate pair, which is not a character"
-            )
+            require(size <= MAX_ANSWER_CHARS, f"it has {size:,} characters, and at most {MAX_ANSWER_CHARS:,} fit")
             ids = self.tokenizer.checked(self.tokenizer.between_turns(episode, messages))
-        episode.finished = False
         if not self.has_room(episode, len(ids)):
             return False
         episode.extend(ids, chosen=False)

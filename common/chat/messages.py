@@ -46,6 +46,17 @@ def is_shallow(value: Any, depth: int) -> bool:
     return depth > 0 and all(is_shallow(item, depth - 1) for item in items if isinstance(item, dict | list))
 
 
+def is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object all the keys that any has, and templates test for keys."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
 def joined(context: list[Message], turns: list[Message]) -> list[Message]:
     """A conversation, in which a reply that the prompt began and the policy continued is one turn."""
     if context and turns and context[-1]["role"] == turns[0]["role"] == "assistant":
@@ -60,8 +71,8 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
 
 
-def _from_sharegpt(message: Any) -> Any:
-    if not (isinstance(message, dict) and message.keys() >= {"from", "value"}):
+def _from_sharegpt(message: Message) -> Message:
+    if not message.keys() >= {"from", "value"}:
         return message
     role = SPEAKERS.get(str(message["from"]).casefold())
     require(role, f"a message is from {brief(message['from'], 40)}, and not one of {', '.join(SPEAKERS)}")
@@ -88,21 +99,17 @@ def as_content(value: Any) -> str | list[Message]:
         return "" if value is None else str(value)
     value = [value] if isinstance(value, dict) else value
     shape = "expected text, or a list of messages that each have a role and a content"
-    require(isinstance(value, list), f"{shape}, not {brief(value, 80)}")
+    require(is_list_of_dicts(value), f"{shape}, not {brief(value, 80)}")
     messages = []
     for message in map(_from_sharegpt, value):
-        content = message.get("content") if isinstance(message, dict) else None
-        parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-        calls = message.get("tool_calls") if isinstance(message, dict) else None
-        valid = isinstance(content, str) or parts or calls
-        if calls and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+        content, calls = message.get("content"), message.get("tool_calls")
+        if calls and not is_list_of_dicts(calls):
             raise UserError(f"tool_calls must be a list of objects, not {brief(calls, 80)}")
-        if not valid or not isinstance(message.get("role"), str):
+        has_content = isinstance(content, str) or is_list_of_dicts(content) or calls
+        if not (has_content and isinstance(message.get("role"), str)):
             raise UserError(f"{shape}, not {brief(message, 80)}")
-        # Arrow gives every message all the keys that any has, and templates test for keys.
-        if parts:
-            content = [{key: v for key, v in part.items() if v is not None} for part in message["content"]]
-        messages.append({key: v for key, v in message.items() if v is not None} | {"content": content or ""})
+        fields = {key: item for key, item in message.items() if item is not None}  # a call's arguments keep their nulls
+        messages.append(fields | {"content": without_nulls(content) or ""})
     return messages
 
 

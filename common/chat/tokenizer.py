@@ -33,6 +33,11 @@ def _fingerprint(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
+def _valid(text: str) -> str:
+    require(not re.search("[\ud800-\udfff]", text), "the text holds half of a surrogate pair, which is not a character")
+    return text
+
+
 def _conversation(episode: Episode) -> list[Message]:
     return joined(with_system(as_messages(episode.prompt.content), episode.prompt.system), episode.turns)
 
@@ -148,6 +153,7 @@ class Tokenizer:
         return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
+        text = _valid(text)
         if self.template and BREAK in text:
             return self.template.control.spell(text)
         return self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -164,8 +170,8 @@ class Tokenizer:
     def render(self, messages: list[Message], open_reply: bool = True, options: Options | None = None) -> str:
         """The text from which the model goes on, for `encode`. It continues a last message that is the assistant's."""
         if not self.template:
-            return "\n".join(text_of(message) for message in messages)
-        return self.template.render(messages, options or {}, open_reply)
+            return _valid("\n".join(map(text_of, messages)))
+        return _valid(self.template.render(messages, options or {}, open_reply))
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
         """A template writes its own special tokens. Without one the tokenizer adds them, but no end and one BOS."""
@@ -184,7 +190,6 @@ class Tokenizer:
 
     def encode_with_images(self, text: str, images: Sequence[str | bytes]) -> list[int]:
         """The prompt's ids, with as many placeholders as the model needs for each image."""
-        assert self.processor is not None
         require(self.templated, "images need a chat template, which says where they go")
         processor = self.processor
         if self.template and BREAK in text:

@@ -91,11 +91,9 @@ def fill(template: str, row: Row) -> str | list[Message]:
         if not field[1]:
             return field[0][0]
         value = cell(row, field[1])
-        messages = isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value)
-        require(
-            not messages,
-            f"the column {field[1]!r} holds messages, so --prompt can only be {field[0]!r}. Use --system-prompt",
-        )
+        if isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value):
+            fix = f"--prompt can only be {field[0]!r}. Use --system-prompt"
+            raise UserError(f"the column {field[1]!r} holds messages, so {fix}")
         return laid_out(value, lettered=normal(field[1]) in CHOICES)
 
     return FIELD.sub(replace, template)
@@ -156,12 +154,10 @@ class Columns:
 
 
 def _image(value: Any, folder: Path) -> str | bytes:
-    if isinstance(value, dict):
+    while isinstance(value, dict):
         value = next((value[key] for key in ("bytes", "path", "image", "url") if value.get(key)), None)
-        return _image(value, folder)
-    require(
-        isinstance(value, str | bytes), f"an image must be a path or the datasets image type, not {brief(value, 80)}"
-    )
+    if not isinstance(value, str | bytes):
+        raise UserError(f"an image must be a path or the datasets image type, not {brief(value, 80)}")
     return value if isinstance(value, bytes) else str(folder / value)
 
 
@@ -178,9 +174,6 @@ def with_images(row: Row, messages: list[Message], folder: Path) -> tuple[list[M
     elif images:
         first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
         text = {"type": "text", "text": text_of(messages[first]).replace("<image>", "")}
-        messages = [
-            *messages[:first],
-            messages[first] | {"content": [{"type": "image"}] * len(images) + [text]},
-            *messages[first + 1 :],
-        ]
+        messages = list(messages)
+        messages[first] = messages[first] | {"content": [{"type": "image"}] * len(images) + [text]}
     return messages, images

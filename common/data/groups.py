@@ -1,8 +1,8 @@
 """Load groups of scored completions for offline training, from any of the shapes in which they come."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 
@@ -13,12 +13,14 @@ from common.data.builtin_tasks import TASKS
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
 from common.data.held_out import load_splits
 from common.data.prompts import DataFlags, Order, PromptFormat, Tally
-from common.data.readers import Row, Rows
-from common.data.scored import Content, parse, score_of
+from common.data.readers import Row
+from common.data.scored import parse, score_of
 from common.episodes import Episode, Message, Prompt
 from common.errors import brief, located, require
 
 Group = list[Episode]
+Content = str | list[Message]
+EMPTY_REPLY = as_messages("", "assistant")
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
 COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label", "score_chosen", "score_rejected", "finished")
 
@@ -61,32 +63,16 @@ def _per_completion(row: Row, name: str, default: list[Any]) -> list[Any]:
     return values
 
 
-@dataclass
-class _Scored:
-    """A prompt and its completions, as text or messages."""
-
-    where: str
-    prompt: Prompt
-    completions: list[Content] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)
-
-
-def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
-    """Episodes of at most `limit` tokens, without the unscored and the empty ones."""
-    prompt, row = scored.prompt, scored.prompt.columns
-    turns = [as_messages(content, "assistant") for content in scored.completions]
-    finished = _per_completion(row, "finished", [True] * len(turns))
-    group = [
-        Episode(prompt, turns=messages, reward=score, finished=bool(score_of(ended)))
-        for messages, score, ended in zip(turns, scored.scores, finished, strict=True)
-    ]
-    if stored := _stored_ids(row, turns, tokenizer):
+def _encode(group: Group, prompt: Prompt, tokenizer: Tokenizer, limit: int) -> Group:
+    """Give each episode at most `limit` ids. Returns the episodes that have a score and some ids."""
+    row = prompt.columns
+    if stored := _stored_ids(row, [episode.turns for episode in group], tokenizer):
         prompt.ids = row["prompt_ids"]
         masks = _per_completion(row, "completion_masks", [[1] * len(ids) for ids in stored])
         for episode, ids, mask in zip(group, stored, masks, strict=True):
             require(len(mask) == len(ids), "completion_masks must match completion_ids")
             episode.ids, episode.chosen = ids, [bool(bit) for bit in mask]
-    elif any(scored.completions):  # replies that are all empty teach nothing: a spreadsheet's row of totals has them
+    elif any(episode.turns != EMPTY_REPLY for episode in group):  # a spreadsheet's row of totals has only empty replies
         for episode in group:
             _encode_turns(episode, tokenizer)
     for episode in group:
@@ -96,54 +82,43 @@ def _group(scored: _Scored, tokenizer: Tokenizer, limit: int) -> Group:
     return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
 
 
-def _detect(first: Row, form: PromptFormat) -> tuple[str, Columns | None]:
-    """A source's shape, and where its prompts are. Pairs may have none of their own."""
-    shape = first_present(first, tuple(SHAPES)) or ""
-    needed = "completions and rewards, chosen and rejected, or completion and reward"
-    require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
-    asked = [name for name in PROMPT_COLUMNS if name not in ("messages", "text")]  # those may hold a whole side
-    has_prompt = shape != "chosen" or form.prompt or first_present(first, asked)
-    return shape, Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
-
-
-def _collect(form: PromptFormat, rows: Rows, shape: str, columns: Columns | None) -> list[_Scored]:
-    """One entry a row, except that flat rows with the same prompt, images and settings share one."""
-    flat = shape == "completion"
-    entries: dict[object, _Scored] = {}
-    for number, (where, row) in enumerate(rows):
-        with located(where):
-            content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
-            images = cell(row, "image", None), cell(row, "images", None)
-            key = repr((content, images, form.settings(row))) if flat else number
-        if key not in entries:
-            entries[key] = _Scored(where, Prompt((), content, row | {"finished": []} if flat else dict(row)))
-        entry = entries[key]
-        entry.completions += completions
-        entry.scores += scores
-        if flat:
-            entry.prompt.columns["finished"].append(row.get("finished", True))
-    return list(entries.values())
-
-
 def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: bool = False) -> list[Group]:
     where, first, rows = form.rows(source, held_out, COLUMNS)
     with located(where):
-        shape, columns = _detect(first, form)
-    entries = {id(entry.prompt): entry for entry in _collect(form, rows, shape, columns)}
-    prompts = ((entry.where, entry.prompt) for entry in entries.values())
+        shape = first_present(first, tuple(SHAPES)) or ""
+        needed = "completions and rewards, chosen and rejected, or completion and reward"
+        require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
+        # A pair may have no prompt column. Its `messages` or `text` may hold one whole side.
+        asked = [name for name in PROMPT_COLUMNS if name not in ("messages", "text")]
+        has_prompt = shape != "chosen" or form.prompt or first_present(first, asked)
+        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
+
+    # Each row is a group, except that flat rows with the same prompt, images and settings share one.
+    prompts: dict[object, tuple[str, Prompt]] = {}
+    episodes: dict[int, Group] = defaultdict(list)  # by the `id` of their prompt
+    for where, row in rows:
+        with located(where):
+            content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
+            images = cell(row, "image", None), cell(row, "images", None)
+            key = repr((content, images, form.settings(row))) if shape == "completion" else where
+            _, prompt = prompts.setdefault(key, (where, Prompt((), content, row)))
+            finished = _per_completion(row, "finished", [True] * len(scores))
+            episodes[id(prompt)] += [
+                Episode(prompt, turns=as_messages(reply, "assistant"), reward=score, finished=bool(score_of(ended)))
+                for reply, score, ended in zip(completions, scores, finished, strict=True)
+            ]
 
     model = form.tokenizer.source
     tally = Tally(source + " (held out)" * held_out)
     ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
     used = [*COLUMNS, *(columns.used if columns else ())]
-    unused = "" if ours else form.unused((entry.prompt.columns for entry in entries.values()), used)
+    unused = "" if ours else form.unused((prompt.columns for _, prompt in prompts.values()), used)
     groups = []
     left_out = 0
-    for where, prompt in form.encode(source, prompts, tally, reply_tokens=1):
-        entry = entries[id(prompt)]
+    for where, prompt in form.encode(source, iter(prompts.values()), tally, reply_tokens=1):
         with located(where):
-            group = _group(entry, form.tokenizer, max_new_tokens)
-        left_out += len(entry.scores) - len(group)
+            group = _encode(episodes[id(prompt)], prompt, form.tokenizer, max_new_tokens)
+        left_out += len(episodes[id(prompt)]) - len(group)
         prompt.columns = {}
         if not group:
             tally.drop(where, "no completion has both text and a score")

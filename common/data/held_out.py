@@ -11,7 +11,7 @@ from common.data.prompts import fingerprint, held_out_sources
 from common.episodes import Episode, Prompt
 from common.errors import require
 
-Item = TypeVar("Item", Prompt, list[Episode])  # a prompt for the online scripts, a group of episodes for gpo.py
+Item = TypeVar("Item", bound=Prompt | list[Episode])  # a prompt for the online scripts, a group of episodes for gpo.py
 
 
 def _set_names(sources: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
@@ -13,7 +13,15 @@ from typing import Any, Self
 import numpy as np
 
 from common.chat.control import BREAK
-from common.chat.messages import as_messages, from_json, json_object, text_of, with_system
+from common.chat.messages import (
+    as_messages,
+    from_json,
+    is_list_of_dicts,
+    json_object,
+    text_of,
+    with_system,
+    without_nulls,
+)
 from common.chat.tokenizer import Tokenizer, TokenizerFlags
 from common.console import code_block, say
 from common.data.builtin_tasks import TASKS
@@ -50,32 +58,18 @@ class Tally:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
-        self.warnings: dict[str, str] = {}
-
-    def warn(self, where: str, warning: str) -> None:
-        self.warnings.setdefault(warning, where)
+        self.dropped: dict[str, list[str]] = defaultdict(list)  # for each reason, the places of its rows
+        self.warnings: dict[str, str] = {}  # for each warning, the first place that earned it
 
     def drop(self, where: str, reason: str) -> None:
-        self.counts[reason] += 1
-        self.first.setdefault(reason, where)
+        self.dropped[reason].append(where)
 
     def report(self, kept: int, unit: str, columns: object) -> None:
-        lines = "".join(
-            f"\n  dropped {n:,}: {reason} (first at {self.first[reason]})" for reason, n in self.counts.items()
-        )
+        lines = "".join(f"\n  dropped {len(x):,}: {reason} (first at {x[0]})" for reason, x in self.dropped.items())
         require(kept, f"{self.source} has no usable rows; {columns}.{lines}")
-        say(f"{self.source}: kept {kept:,} {unit}, dropped {self.counts.total():,}; {columns}.{lines}")
+        say(f"{self.source}: kept {kept:,} {unit}, dropped {sum(map(len, self.dropped.values())):,}; {columns}.{lines}")
         for warning, where in self.warnings.items():
             say(f"Warning: {warning} (first at {where}).")
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object all the keys that any has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -88,9 +82,7 @@ class PromptFormat:
     system_prompt: str | None = None
     answer_column: str | None = None
     max_prompt_tokens: int = 1024
-    options: dict[str, Any] = field(
-        default_factory=dict, hash=False
-    )  # --chat-template-kwargs, and the schemas of --tools
+    options: dict[str, Any] = field(default_factory=dict, hash=False)  # the chat template's variables, with `tools`
     may_be_empty: bool = False  # since an environment's `reset` adds to the prompt
 
     @classmethod
@@ -130,18 +122,19 @@ class PromptFormat:
         """The row's system message, and the template's variables."""
         system, options = cell(row, "system", None), self.options
         if own := cell(row, "chat_template_kwargs", None):
-            options = options | _without_nulls(json_object(own, "chat_template_kwargs"))
-        if (tools := from_json(cell(row, "tools", None))) and "tools" not in self.options:
-            schemas = tools if isinstance(tools, list) else []
-            if schemas and all(isinstance(schema, dict) for schema in schemas):  # or else it is the user's own column
-                options = options | {"tools": _without_nulls(schemas)}
+            options = options | without_nulls(json_object(own, "chat_template_kwargs"))
+        tools = from_json(cell(row, "tools", None))
+        # A column of that name that holds anything but schemas is the user's own.
+        if tools and is_list_of_dicts(tools) and "tools" not in self.options:
+            options = options | {"tools": without_nulls(tools)}
         own_system = system if isinstance(system, str) and system.strip() else None
         return own_system if self.system_prompt is None else self.system_prompt, options
 
     def _render(self, source: str, prompt: Prompt) -> str:
         """Also sets the prompt's `system`, `options` and `images`."""
         messages, images = with_images(prompt.columns, as_messages(prompt.content), Path(source).expanduser().parent)
-        prompt.images = prompt.images or images or ()
+        if images and not prompt.images:
+            prompt.images = images
         prompt.system, prompt.options = self.settings(prompt.columns)
         if self.system_prompt is None and prompt.system:  # a column adds to the row's own
             own = [text_of(message) for message in messages if message["role"] == "system"]
@@ -150,21 +143,16 @@ class PromptFormat:
         require(self.tokenizer.reads_images or not images, f"the row has an image, but {name} reads only text")
         if not (images or self.may_be_empty) and not any(text_of(message).strip() for message in messages):
             return ""
-        text = self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)
-        try:
-            text.encode()
-        except UnicodeError:
-            raise UserError("the prompt holds half of a surrogate pair, which is not a character") from None
-        return text
+        return self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)
 
     def _warn(self, where: str, prompt: Prompt, text: str, tally: Tally) -> None:
         template = self.tokenizer.template
         if BREAK in text and template:
             fix = "If the rows are already in the model's format, pass --no-chat-template"
-            tally.warn(where, f"a control token that is typed in a prompt is read as plain text. {fix}")
+            tally.warnings.setdefault(f"a control token that is typed in a prompt is read as plain text. {fix}", where)
         for name in prompt.options:
             if not (template and name in template.source + template.with_tools):
-                tally.warn(where, f"the model never sees `{name}`, which its chat template does not read")
+                tally.warnings.setdefault(f"the model never sees `{name}`, which its template does not read", where)
 
     def appended(self, prompt: Prompt, text: str) -> Prompt:
         """The prompt with an environment's words at the end of its last message."""
@@ -197,13 +185,10 @@ class PromptFormat:
         """Fill in the prompts' ids and images. Prompts that are empty or too long are dropped, never cut."""
         model = self.tokenizer.source
         room = model.context - (0 if model.kind == "encoder-decoder" else reply_tokens)
-        limit, reason = min(
-            (self.max_prompt_tokens, f"over --max-prompt-tokens {self.max_prompt_tokens}"),
-            (
-                room,
-                f"no room for {reply_tokens} new tokens (--max-new-tokens) in the model's context of {model.context}",
-            ),
-        )
+        limit, reason = self.max_prompt_tokens, f"over --max-prompt-tokens {self.max_prompt_tokens}"
+        if room <= limit:
+            limit = room
+            reason = f"no room for {reply_tokens} new tokens (--max-new-tokens) in the context of {model.context}"
         while chunk := list(islice(rows, CHUNK_ROWS)):
             texts = []  # None for a prompt that is far over the limit
             for where, prompt in chunk:

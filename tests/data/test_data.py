@@ -122,6 +122,7 @@ def test_unusable_rows_are_dropped_counted_and_located(load, capsys):
         ([{"prompt": "a"}, {"prompt": "a", "image": "a.png"}], {}, "line 2: the row has an image"),
         ([{"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}], {}, "has an image"),
         ([{"prompt": "a", "image": "absent.png"}], {"name": "idefics3"}, "line 1: cannot read an image"),
+        ([{"prompt": "a", "chosen": "\ud83d", "rejected": "b"}], {"groups": True}, "line 1: .*surrogate"),
         ([], {}, "no rows"),
         ([{"prompt": "a"}], {"groups": True}, "gpo.py needs the columns"),
         ([{"prompt": "a", "completions": ["b"], "rewards": [1, 2]}], {"groups": True}, "same length"),
