@@ -1,4 +1,4 @@
-"""Give up a step's sampling and scoring when a signal has come. `Run.step` catches it, and saves the step before."""
+"""SIGTERM and Ctrl-C ask a run to stop. Sampling and scoring then raise Interrupted, and `Run.step` saves and exits."""
 
 import _thread
 import os
@@ -6,28 +6,33 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+received = 0  # the number of the first signal since `listen`
+allowed: Callable[[], bool] = bool  # whether the current step can be given up now; `Run.step` sets it
+_anywhere = False
+_original_handlers: dict[signal.Signals, Any] = {}
 
 
 class Interrupted(BaseException):
-    """`shared` if the other ranks have heard of it. Until then this one must enter no collective but `ranks.gather`."""
+    """`shared` says that the other ranks know. Until they do, this rank's only safe collective is `ranks.gather`."""
 
     def __init__(self, shared: bool = False) -> None:
         self.shared = shared
 
 
-wanted: Callable[[], bool] = bool  # the run's answer, during a step
-_anywhere = False
-
-
 def check() -> None:
     """Call it only where the ranks' next collective is `ranks.gather`."""
-    if wanted():
+    if received and allowed():
         raise Interrupted
 
 
 @contextmanager
 def anywhere() -> Iterator[None]:
-    """Around code that may never return."""
+    """Let a signal interrupt any line of the code inside, which may never return."""
     global _anywhere
     check()
     before, _anywhere = _anywhere, True
@@ -35,17 +40,45 @@ def anywhere() -> Iterator[None]:
         yield
     finally:
         _anywhere = before
-    check()  # the code may have swallowed the interruption, and then its results are not to be trusted
+    check()  # the code may have swallowed the interruption, and then its results cannot be trusted
 
 
-def _insist() -> None:
-    """Code may block again as it unwinds, as a pool of threads does."""
+def _signal_again() -> None:
+    """Interrupted code may block again while it cleans up, as a thread pool does."""
     time.sleep(1)
     if _anywhere:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def on_signal() -> None:
-    if _anywhere and wanted():
-        _thread.start_new_thread(_insist, ())  # `threading` takes locks, which a handler must not
+def _handle(announce: bool, number: int, _: object) -> None:
+    global received
+    if received == number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if announce and not received:
+        os.write(2, b"\nStopping: a checkpoint follows.\n")  # print is not safe in a handler
+    received = received or number
+    if _anywhere and allowed():
+        _thread.start_new_thread(_signal_again, ())  # `threading` takes locks, which a handler must not
         raise Interrupted
+
+
+def listen(announce: bool) -> None:
+    global received
+    received = 0
+    _protect_children()
+    for number in SIGNALS:
+        _original_handlers.setdefault(number, signal.signal(number, partial(_handle, announce)))
+
+
+def stop_listening() -> None:
+    while _original_handlers:
+        signal.signal(*_original_handlers.popitem())
+
+
+@cache
+def _protect_children() -> None:
+    """A process that a reward forks gets the original handlers back. Signals are blocked until it has them."""
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, SIGNALS)
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, SIGNALS)
+    os.register_at_fork(after_in_child=stop_listening)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)

@@ -26,7 +26,7 @@ from common.interrupts import Interrupted
 from common.models.loader import Source
 from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.policy import Policy
-from common.run import checkpoints, files, signals, values
+from common.run import checkpoints, files, values
 from common.run.export import check_merge, export
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
@@ -87,7 +87,6 @@ class Run:
         self.config: dict[str, Any] = json.loads(json.dumps(flags | facts, default=str))
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
-        self.signal = 0
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or import_module("common._released").ORIGIN
         self._noted: set[str] = set()
@@ -172,10 +171,9 @@ class Run:
         """Lock the folder. Workers outlive a torchrun that was killed, and two writers would ruin it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = (self.folder / ".lock").open("w")
-        signals.LOCKS.add(self._lock)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, a forked child does not inherit it
+        except (BlockingIOError, PermissionError):
             raise UserError(f"Another process is still writing to {self.folder}. Stop it first.") from None
         except OSError:
             pass  # some network file systems have no locks
@@ -235,7 +233,7 @@ class Run:
                 self.logs = Logs(self.folder, state["step"], self.steps, state["journals"])
             if self.track:
                 self.logs.track(self.config)
-        signals.listen(self)
+        interrupts.listen(announce=ranks.rank() == 0)
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "_updated", True))
         self._saved = state["step"]
         return state["step"]
@@ -261,7 +259,7 @@ class Run:
             if self._interrupted and not self._updated:
                 if step > self._saved + 1:
                     self._save(step - 1, before)
-                self._exit(max(step - 1, 0), max(ranks.gather([self.signal])))
+                self._exit(max(step - 1, 0), max(ranks.gather([interrupts.received])))
             self._end_step(step, meter, profiler)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
@@ -271,7 +269,7 @@ class Run:
     def _interruptible(self, meter: Meter) -> Iterator[None]:
         """A signal ends sampling and scoring at once, unless the weights are halfway through the step's updates."""
         self._interrupted = False
-        interrupts.wanted = lambda: bool(self.signal) and (not self._updated or meter.is_timing("eval"))
+        interrupts.allowed = lambda: not self._updated or meter.is_timing("eval")
         try:
             yield
         except Interrupted as interruption:
@@ -280,7 +278,7 @@ class Run:
                 with contextlib.suppress(Interrupted):
                     ranks.gather(None)
         finally:
-            interrupts.wanted = bool
+            interrupts.allowed = bool
 
     def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
         for order in self.carried.values():
@@ -309,7 +307,7 @@ class Run:
         if step and self.export_every and step % self.export_every == 0:
             evaluation = {name: value for name, value in figures.items() if name.startswith("eval/")}
             self._export(self.folder / "models" / f"step-{step:06d}", evaluation)
-        stop = max(ranks.gather([self.signal]))
+        stop = max(ranks.gather([interrupts.received]))
         if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
             self._save(step, self._carried_fields())
         if stop and (step < self.steps or self._interrupted):
@@ -330,7 +328,7 @@ class Run:
         return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
 
     def _close(self) -> None:
-        signals.restore()
+        interrupts.stop_listening()
         if self.logs:
             self.logs.close()
             self._lock.close()
