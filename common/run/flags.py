@@ -1,13 +1,16 @@
 """The flags that a script inherits. Each group is declared beside the code that reads it."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from common import ranks
 from common.data.prompts import DataFlags
 from common.errors import require
 from common.flags import Flags, NonNegative, Positive
-from common.models.settings import PolicyFlags
+from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.task import TaskFlags
 
 
@@ -24,6 +27,14 @@ class RunFlags(Flags):
     eval_every: NonNegative[int] = 20  # steps between evaluations, beside the first and the last
     track: bool = False  # mirror the metrics to Weights & Biases
     profile: bool = False  # write a torch profiler trace of one step
+
+    def __post_init__(self) -> None:
+        """Without --lora-targets, a resumed run keeps those that it had. The first release had no such flag."""
+        if isinstance(self, PolicyFlags) and self.resume and self.lora_rank and not self.lora_targets:
+            with suppress(OSError, ValueError, TypeError, AttributeError):  # `Run` reports a config.json that is broken
+                earlier = json.loads(Path(f"{self.output_dir}/config.json").expanduser().read_text())
+                self.lora_targets = tuple(earlier.get("lora_targets", ALL_LINEAR))
+        getattr(super(), "__post_init__", bool)()  # that of the next group of flags, if it has one
 
     def check(self) -> None:
         super().check()

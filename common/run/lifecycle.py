@@ -18,13 +18,11 @@ import torch
 
 from common import interrupts, ranks
 from common.console import say
-from common.data import format1
 from common.data.prompts import Order
 from common.errors import UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.interrupts import Interrupted
 from common.models.loader import Source
-from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.policy import Policy
 from common.run import checkpoints, files, values
 from common.run.export import check_merge, export
@@ -33,6 +31,7 @@ from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
 
 OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
+DATA_VERSION = 1  # raise it when the same files give other prompts, so that older runs still resume
 RECORDS = {"fingerprints", "earlier"}  # in config.json, beside the flags and the facts of the latest start
 
 
@@ -90,42 +89,28 @@ class Run:
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or import_module("common._released").ORIGIN
         self._noted: set[str] = set()
+        self._other_rows = False
         if merge_lora:
             check_merge(Source(flags["model"], flags["trust_remote_code"]), flags["lora_rank"])
         if track:
             import_extra("wandb", "wandb", "--track")
         require(self.folder.is_dir() or not self.folder.exists(), f"--output-dir {self.folder} is a file.")
-        self._refuse_overwrite()
-        if any((self.folder / name).exists() for name in OWN_FILES):
+        if self._holds_earlier_run():
             self._read_previous()
 
     @classmethod
     def from_flags(cls, script_file: str, args: RunFlags, *, steps: int) -> Self:
         """A run that is named after the script's `__file__`, and keeps a copy of it."""
-        run = cls(
-            Path(script_file).stem,
-            asdict(args),
-            output_dir=args.output_dir,
-            steps=steps,
-            resume=args.resume,
-            save_every=args.save_every,
-            keep_checkpoints=args.keep_checkpoints,
-            eval_every=args.eval_every,
-            save_rollouts=getattr(args, "save_rollouts", False),  # an offline script has none
-            profile=args.profile,
-            track=args.track,
-            export_every=args.export_every,
-            export_dtype=args.export_dtype,
-            merge_lora=args.merge_lora,
-            run_origin=Origin(Path(script_file).read_bytes(), fixed_flags(type(args))),
-        )
-        if isinstance(args, PolicyFlags):
-            args.lora_targets = tuple(run.config["lora_targets"])
-        return run
+        flags, script = asdict(args), Path(script_file)
+        options = {name: flags[name] for name in Run.__init__.__kwdefaults__ or () if name in flags}
+        origin = Origin(script.read_bytes(), fixed_flags(type(args)))
+        return cls(script.stem, flags, output_dir=args.output_dir, steps=steps, run_origin=origin, **options)
 
-    def _refuse_overwrite(self) -> None:
+    def _holds_earlier_run(self) -> bool:
+        """Without --resume, such a folder is refused."""
         used = any((self.folder / name).exists() for name in OWN_FILES)
         require(self.resume or not used, f"{self.folder} holds an earlier run. Pass --resume, or another --output-dir.")
+        return used
 
     def _read_previous(self) -> None:
         try:
@@ -134,8 +119,6 @@ class Run:
             self.started = datetime.fromisoformat(self.previous["started"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
-        if self.config.get("lora_rank") and self.config.get("lora_targets") == []:  # the run keeps those that it had
-            self.config["lora_targets"] = self.previous.get("lora_targets", list(ALL_LINEAR))
         # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
         renamed = self.origin.text and not kept_script and self.previous.keys() - RECORDS <= self.config.keys()
@@ -155,16 +138,17 @@ class Run:
 
     def identify(self, **fingerprints: str) -> None:
         """Record what the run is made from, and refuse to resume from anything else."""
-        self.config.setdefault("fingerprints", dict(self.previous.get("fingerprints", {})))
+        before = self.previous.get("fingerprints", {})
+        self.config["fingerprints"] = self.config.get("fingerprints", before) | fingerprints | {"version": DATA_VERSION}
         for name, value in fingerprints.items():
-            recorded = self.config["fingerprints"].setdefault(name, value)
-            same, earlier_release = recorded == value, "chat_template_kwargs" not in self.previous
-            if not same and earlier_release and format1.fingerprint(value) == recorded:
-                say("The data is unchanged, but this release reads some rows otherwise. The run goes on with those.")
-                same, self.config["fingerprints"][name] = True, value
+            if before.get(name, value) == value:
+                continue
+            if name == "dataset" and before.get("version") != DATA_VERSION:
+                self._other_rows = True  # `start` warns, since the checkpoint has the earlier number of rows
+                continue
             more = " Its rows, or the prompts made from them, have changed." if name == "dataset" else ""
-            require(
-                same, f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"
+            raise UserError(
+                f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"
             )
 
     def _claim(self) -> None:
@@ -177,7 +161,7 @@ class Run:
             raise UserError(f"Another process is still writing to {self.folder}. Stop it first.") from None
         except OSError:
             pass  # some network file systems have no locks
-        self._refuse_overwrite()
+        self._holds_earlier_run()  # one may have begun while the model was loading
 
     def _keep_script(self, step: int) -> None:
         """Copy the script into the folder. If it has been edited since, the earlier copies stay too."""
@@ -215,6 +199,13 @@ class Run:
             f"The run has made {state['step']} steps, more than --steps {self.steps}. {fix}",
         )
         if found:
+            if self._other_rows:
+                then, today = state["carried"].get("order", {}).get("size"), getattr(carried.get("order"), "size", None)
+                say(
+                    f"Warning: the data gave {then} rows when an earlier release made this run, and gives {today} now, "
+                    "with another fingerprint. This release reads some rows differently. If the files have changed "
+                    "too, the run goes on with the new ones."
+                )
             for name, fields in checkpoints.load(found[0], policy, optimizer).items():
                 require(name in carried, f"Cannot resume: {found[0]} carries `{name}`, and this script does not.")
                 for field, value in fields.items():

@@ -4,15 +4,13 @@ import hashlib
 import json
 import math
 import os
-import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard import summary
+from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common.chat.messages import as_messages, text_of
@@ -106,7 +104,7 @@ def _keep_whole_lines(path: Path, size: int) -> None:
 
 
 class Logs:
-    """Lives on rank 0. Writes are synchronous, so a failed one stops the run at once."""
+    """Lives on rank 0. Each step's writes are flushed, so a failed one stops the run at once."""
 
     def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int]) -> None:
         """Go on after step `start`, dropping whatever the journals gained beyond `sizes`."""
@@ -114,10 +112,8 @@ class Logs:
         for name in JOURNALS:
             if (folder / name).exists():
                 _keep_whole_lines(folder / name, sizes.get(name, 0))
-        self.events = folder / f"events.out.tfevents.{time.time():.6f}.plainrl"
-        # A START event makes TensorBoard forget the later steps of an attempt that died.
-        restart = Event(step=start + 1 if start else 0, session_log=SessionLog(status=SessionLog.START))
-        self._events(Event(file_version="brain.Event:2"), restart)
+        # TensorBoard forgets what an attempt that died had logged from `purge_step` on.
+        self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
         self.tracker: Any = None
         self.quiet_steps = 0
@@ -135,12 +131,6 @@ class Logs:
         options = {"name": self.folder.name, "id": config["id"], "resume": "allow", "config": config}
         self.tracker = wandb.init(project=project, dir=self.folder, **options)
         self.tracker.define_metric("*", step_metric="step")
-
-    def _events(self, *events: Event) -> None:
-        with self.events.open("ab") as file:
-            for event in events:
-                event.wall_time = time.time()
-                RecordWriter(file).write(event.SerializeToString())
 
     def _keep_images(self, images: Sequence[str | bytes]) -> list[str]:
         """Paths by which gpo.py finds the images from rollouts.jsonl. Images without a file get one."""
@@ -170,8 +160,11 @@ class Logs:
             file.write(_json_line({"step": step} | row))
         known = {name: value for name, value in row.items() if value is not None}
         texts = {tag: _samples(shown) for tag, shown in (("samples", episodes), ("eval/samples", held_out)) if shown}
-        summaries = [*map(summary.scalar, known, known.values()), *map(summary.text, texts, texts.values())]
-        self._events(*(Event(step=step, summary=item) for item in summaries))
+        for name, value in known.items():
+            self.board.add_scalar(name, value, step, new_style=True)
+        for tag, text in texts.items():
+            self.board.add_text(tag, text, step)
+        self.board.flush()
         if self.tracker:
             self.tracker.log({"step": step} | known)
         if step:
@@ -204,6 +197,8 @@ class Logs:
 
     def close(self) -> None:
         self.bar.close()
+        with suppress(OSError):  # `write` has reported it
+            self.board.close()
         if self.tracker:
             self.tracker.finish()
 

@@ -43,20 +43,19 @@ def test_a_stored_run_resumes_and_its_files_load(tmp_path, monkeypatch):
     ("script", "flags"),
     [("grpo", {"dataset": "rows.jsonl", "group_size": 2, "max_new_tokens": 4}), ("gpo", {"dataset": "pairs.jsonl"})],
 )
-def test_a_stored_run_whose_rows_are_now_read_otherwise_resumes_if_they_are_unchanged(
-    tmp_path, monkeypatch, capsys, script, flags
-):
+def test_an_earlier_releases_run_resumes_on_other_rows_with_one_warning(tmp_path, monkeypatch, capsys, script, flags):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored") / "chat")
     flags = flags | {"model": "../start", "prompts_per_step": 2, "lora_rank": 1, "output_dir": script, "resume": True}
     data = Path(flags["dataset"])
-    rows = data.read_text()
-    data.write_text(rows.replace(" 2", " 9"))
-    with pytest.raises(UserError, match="--dataset is not what the run started with"):
-        train(script, **flags, steps=2)
-    data.write_text(rows)
+    rows = data.read_text().splitlines(keepends=True)
+    data.write_text(rows[0] * 7)
     for steps in (2, 3):
         assert len(metrics(train(script, **flags, steps=steps))) == steps
-    assert capsys.readouterr().out.count("The data is unchanged") == 1
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "earlier release" in line]
+    assert f"gave {len(rows)} rows" in warning and "gives 7 now" in warning
+    data.write_text("".join(rows))
+    with pytest.raises(UserError, match="--dataset is not what the run started with"):
+        train(script, **flags, steps=4)
 
 
 def test_a_stored_run_of_version_2_resumes_with_the_episodes_that_it_carries(tmp_path, monkeypatch):
