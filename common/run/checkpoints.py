@@ -5,7 +5,8 @@ A checkpoint is a folder `step-N`. torch.distributed.checkpoint writes the tenso
 step, the size and CRC-32 of every other file, whatever else the run carries, and the CRC-32 of all that.
 
 Format version 2 adds `values.pt`, for carried values that JSON would change and optimizer state that is not a
-tensor. A checkpoint that needs no such file is still written as version 1.
+tensor. Version 3 adds the tensors of carried modules, as `modules/NAME/KEY`. A checkpoint is written in the lowest
+version that can hold it.
 """
 
 import json
@@ -14,6 +15,8 @@ import re
 import shutil
 import warnings
 import zlib
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +24,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor
 
 from common import ranks
 from common.console import say
 from common.errors import UserError, brief, require
 from common.run import files, values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VALUES = "values.pt"
 _METADATA_TYPES = {
     "torch.distributed.checkpoint.metadata": {
@@ -64,25 +68,14 @@ class _Reader(dcp.FileSystemReader):
         return metadata
 
 
-def _folders(root: Path) -> list[Path]:
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+def step_folders(root: Path) -> dict[int, Path]:
+    """The folders `step-N` by their N, newest first."""
+    found = [(int(path.name[5:]), path) for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return dict(sorted(found, reverse=True))
 
 
 def _own_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state).encode())
-
-
-def _state_if_whole(folder: Path) -> dict[str, Any] | None:
-    try:
-        state = json.loads((folder / "state.json").read_text())
-        version = state["format_version"]
-        require(version <= FORMAT_VERSION, f"{folder} has format version {version}. Upgrade plainrl to read it.")
-        unchanged = state.pop("checksum", None) in (None, _own_checksum(state))
-        sized = all((folder / name).stat().st_size == size for name, size in state["files"].items())
-        return state if unchanged and sized else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _checksum(path: Path) -> int:
@@ -93,24 +86,59 @@ def _checksum(path: Path) -> int:
     return total
 
 
-def _is_intact(folder: Path, state: dict[str, Any]) -> bool:
-    """Those of release 0.1.0 have no checksums."""
-    return all(_checksum(folder / name) == total for name, total in state.get("checksums", {}).items())
+@cache
+def _known_checksum(path: Path, changed_at: int) -> int:
+    """Every save checks the checkpoints that it keeps. A file is read again only if it has changed."""
+    return _checksum(path)
+
+
+def _state_if_sound(folder: Path) -> dict[str, Any] | None:
+    try:
+        state = json.loads((folder / "state.json").read_text())
+        version = state["format_version"]
+        require(version <= FORMAT_VERSION, f"{folder} has format version {version}. Upgrade plainrl to read it.")
+        sound = state.pop("checksum", None) in (None, _own_checksum(state))  # the first release wrote no checksums
+        for name, size in state["files"].items():
+            stat, checksum = (folder / name).stat(), state.get("checksums", {}).get(name)
+            sound &= stat.st_size == size and checksum in (None, _known_checksum(folder / name, stat.st_ctime_ns))
+        return state if sound else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest whole checkpoint and its state, or None if there are no checkpoints."""
-    folders = _folders(root)
-    for folder in reversed(folders):
-        if (state := _state_if_whole(folder)) and _is_intact(folder, state):
+    """The newest sound checkpoint and its state, or None if there are no checkpoints."""
+    folders = step_folders(root).values()
+    for folder in folders:
+        if state := _state_if_sound(folder):
             return folder, state
         say(f"Passing over {folder}, which is damaged.")
     require(not folders, f"Every checkpoint in {root} is damaged. Restore one, or remove them to start again.")
     return None
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
+def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def module_tensors(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """By their keys in a checkpoint. They share their memory with the modules."""
+    states = (module.state_dict(prefix=f"modules/{name}/") for name, module in modules.items())
+    return {key: x for state in states for key, x in state.items() if isinstance(x, Tensor)}
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded, flattened."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().flatten()
+
+
+def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """The sum of each tensor's local values, read as integers. Unlike a float sum, it is the same in any order."""
+    sums = {}
+    for name, tensor in tensors.items():
+        integers = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
+        sums[name] = int(local_values(tensor).view(integers).sum(dtype=integers))
+    return sums
 
 
 def _storable(aside: dict[str, Any]) -> dict[str, Any]:
@@ -127,19 +155,31 @@ def carried_aside(carried: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return _storable({key: x for key, x in every.items() if not values.survives_json(x)})
 
 
-def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any], keep: int) -> None:
-    """Write a checkpoint for `state["step"]`, and only then delete all but the last `keep`. All ranks call it."""
+def save(
+    root: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    state: dict[str, Any],
+    keep: int,
+    modules: dict[str, nn.Module] | None = None,
+) -> None:
+    """Write a checkpoint for `state["step"]`, and only then delete all but `keep` sound ones. All ranks call it."""
     folder = root / f"step-{state['step']:06d}"
     draft = files.draft_of(folder)
-    every: dict[str, Any] = {}
-    for name, weight in _weights(model).items():
+    every: dict[str, Any] = module_tensors(modules or {})
+    for name, weight in trainable(model).items():
         every[f"weights/{name}"] = weight.detach()
         every |= {f"optimizer/{name}/{field}": x for field, x in optimizer.state.get(weight, {}).items()}
     tensors = {key: x for key, x in every.items() if isinstance(x, Tensor)}
     carried = state.get("carried", {})
     aside = carried_aside(carried) | _storable({key: x for key, x in every.items() if key not in tensors})
     plain = {name: {field: x for field, x in carried[name].items() if values.survives_json(x)} for name in carried}
-    state = state | {"format_version": 2 if aside else 1, "optimizer": type(optimizer).__name__, "carried": plain}
+    version = 2 if aside else 1
+    state = state | {
+        "format_version": 3 if modules else version,
+        "optimizer": type(optimizer).__name__,
+        "carried": plain,
+    }
     with files.writing(folder):
         for leftover in root.glob(".*.partial") if ranks.rank() == 0 else ():
             shutil.rmtree(leftover)
@@ -147,7 +187,7 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
         with warnings.catch_warnings(action="ignore"):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(draft))
         own = {path.name: _checksum(path) for path in draft.glob(f"__{ranks.rank()}_*")}
-        checksums = {name: total for theirs in ranks.gather([own]) for name, total in theirs.items()}
+        totals = {name: total for theirs in ranks.gather([own]) for name, total in theirs.items()}
         if ranks.rank() == 0:
             shared = len(list(draft.iterdir())) > ranks.world_size()
             require(shared, f"Some ranks' files are not in {draft}. All nodes must share --output-dir.")
@@ -155,12 +195,12 @@ def save(root: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: 
                 with (draft / VALUES).open("wb") as file:
                     torch.save(aside, file)
             sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-            checksums |= {name: _checksum(draft / name) for name in sizes.keys() - checksums.keys()}
-            state |= {"files": sizes, "checksums": checksums}
+            totals |= {name: _checksum(draft / name) for name in sizes.keys() - totals.keys()}
+            state |= {"files": sizes, "checksums": totals}
             (draft / "state.json").write_text(json.dumps(state | {"checksum": _own_checksum(state)}))
             files.publish(folder)
-            earlier = _folders(root)[: _folders(root).index(folder)]
-            kept = [path for path in reversed(earlier) if _state_if_whole(path)][: keep - 1]
+            earlier = [path for step, path in step_folders(root).items() if step < state["step"]]
+            kept = islice((path for path in earlier if _state_if_sound(path)), keep - 1)
             for old in set(earlier) - set(kept):
                 files.remove(old)
         ranks.barrier()
@@ -178,9 +218,11 @@ def _blank(field: str, saved: Any, weight: Tensor, optimizer: torch.optim.Optimi
     return weight.new_zeros(saved.size, dtype=dtype)
 
 
-def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Any]]:
-    """Fill the model and the optimizer. Returns the carried values, by name and field."""
-    weights = _weights(model)
+def load(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, modules: dict[str, nn.Module] | None = None
+) -> dict[str, dict[str, Any]]:
+    """Fill the model, the optimizer and the modules in place. Returns the carried values, by name and field."""
+    weights = trainable(model)
     state = json.loads((folder / "state.json").read_text())
     carried = state.get("carried", {})
     kinds = [kind.__name__ for kind in type(optimizer).__mro__]
@@ -188,9 +230,15 @@ def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> di
     require(writer in kinds, f"Cannot resume: {folder} holds the state of {writer}, and this run has {kinds[0]}.")
     try:
         saved = _Reader(folder).read_metadata().state_dict_metadata
-        same = {key.removeprefix("weights/") for key in saved if key.startswith("weights/")} == set(weights)
-        require(same, f"{folder} holds other trainable weights than this run has. Use the flags of its config.json.")
-        tensors = {f"weights/{name}": weight.detach() for name, weight in weights.items()}
+        tensors = {f"weights/{name}": weight.detach() for name, weight in weights.items()} | module_tensors(
+            modules or {}
+        )
+        differing = tensors.keys() ^ {key for key in saved if not key.startswith("optimizer/")}
+        require(
+            not differing,
+            f"{folder} holds other trainable weights or carried modules than this run has, such as "
+            f"{min(differing, default='')}. Use the script that the run kept, and the flags of its config.json.",
+        )
         for key in saved.keys() - tensors.keys():
             _, name, field = key.split("/")
             tensors[key] = optimizer.state[weights[name]][field] = _blank(field, saved[key], weights[name], optimizer)

@@ -48,5 +48,8 @@ def obstacle(value: Any) -> str | None:
 
 
 def fields_of(name: str, value: Any) -> dict[str, Any]:
-    require(is_dataclass(value), f"A checkpoint cannot hold `{name}`. Make it a field of a dataclass.")
+    require(
+        is_dataclass(value),
+        f"A checkpoint cannot hold `{name}`. Pass a torch module, or make it a field of a dataclass.",
+    )
     return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -60,10 +60,37 @@ def test_carried_values_return_as_they_were(tmp_path):
 def test_a_stored_checkpoint_of_version_2_opens():
     """The test above wrote it."""
     folder, state = checkpoints.newest(ROOT / "tests/formats/2")
-    assert state["format_version"] == checkpoints.FORMAT_VERSION == 2
+    assert state["format_version"] == 2
     model, _, carried = trained("LBFGS", 2, folder)
     assert_carried(carried)
     torch.testing.assert_close(model.weight, trained("LBFGS", 4)[0].weight, rtol=1e-3, atol=1e-3)
+
+
+def moved_reference():
+    reference = torch.nn.BatchNorm1d(3).requires_grad_(False)
+    reference.weight.copy_(torch.arange(3.0))
+    reference.num_batches_tracked += 7
+    return reference
+
+
+def test_a_stored_checkpoint_of_version_3_fills_its_module():
+    """`checkpoints.save` wrote it from `trained("SGD", 1)` and `moved_reference()`."""
+    folder, state = checkpoints.newest(ROOT / "tests/formats/3")
+    assert state["format_version"] == 3
+    reference = torch.nn.BatchNorm1d(3)
+    checkpoints.load(folder, *trained("SGD", 0)[:2], {"reference": reference})
+    torch.testing.assert_close(reference.state_dict(), moved_reference().state_dict(), rtol=0, atol=0)
+    with pytest.raises(UserError, match="carried modules than this run has, such as modules/reference/bias"):
+        trained("SGD", 0, folder)
+
+
+def test_only_sound_checkpoints_count_as_kept(tmp_path):
+    for step in (1, 2, 3):
+        checkpoints.save(tmp_path, *trained("SGD", 1)[:2], {"step": step}, keep=3)
+    damaged = tmp_path / "step-000002/__0_0.distcp"
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    checkpoints.save(tmp_path, *trained("SGD", 1)[:2], {"step": 4}, keep=3)
+    assert list(checkpoints.step_folders(tmp_path)) == [4, 3, 1]
 
 
 def test_an_episode_with_a_parquet_rows_values_can_be_carried(tmp_path):
