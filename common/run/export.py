@@ -1,40 +1,131 @@
-"""Write the trained policy as a folder that plain transformers, or peft, loads."""
+"""Write the trained policy as its starting folder with new weights, so that it loads wherever the start does.
 
-import copy
+transformers would write the config and the tokenizer in its newest format, which older versions misread.
+"""
+
 import json
-import re
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
 from common import ranks
-from common.console import code_block
+from common.console import code_block, say
 from common.errors import require
 from common.models import loader, lora
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import files
+from common.run.checkpoints import local_values
+
+# The start's files that an export keeps: configs, tokenizer and processor files, custom code and the licence.
+KEPT = ["*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.model.v?", "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*"]
+KEPT += ["additional_chat_templates/*.jinja"]
+# These describe the start's weights, or the training that made them.
+NOT_KEPT = ["*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json"]
 
 
-def _model_card(policy: Policy, is_adapter: bool, config: dict[str, Any], figures: dict[str, Any]) -> str:
+def _model_card(policy: Policy, is_adapter: bool, config: dict[str, Any], evaluation: dict[str, Any]) -> str:
     base, script = policy.source.base, config["script"]
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["plainrl", script]}
     if not Path(base).exists():  # the hub accepts only its own ids here
         header["base_model"] = base
+    title = "## Last evaluation"
+    if "step" in evaluation:
+        title += f", after step {evaluation['step']}" if evaluation["step"] else ", before training"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
         f"# A policy trained with {script}.py",
         f"`{script}.py` trained this {'LoRA adapter' if is_adapter else 'model'}, with plainrl.",
-        *(["## Last evaluation", code_block(json.dumps(figures, indent=2))] if figures else []),
+        *([title, code_block(json.dumps(evaluation, indent=2))] if evaluation else []),
         "## Settings",
         code_block(json.dumps(config, indent=2)),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _kept_files(name: str, config_name: str) -> dict[Path, Path]:
+    """The files of a folder or hub id, by their paths inside it."""
+    with loader.loading(f"{name}, whose files the export copies"):
+        folder = Path(cached_file(name, config_name, local_files_only=True) or "").parent
+    if not Path(name).is_dir():
+        with suppress(Exception):  # without a network, the cache still has all that loading needed
+            snapshot_download(name, revision=folder.name, allow_patterns=KEPT, ignore_patterns="*/*")
+    paths = [path for pattern in KEPT for path in folder.glob(pattern)]
+    return {path.relative_to(folder): path for path in paths if not any(map(path.match, NOT_KEPT))}
+
+
+def _copy_start(policy: Policy, folder: Path, processor_options: bool) -> None:
+    source, tokenizer = policy.source, policy.tokenizer
+    kept = _kept_files(source.base, "config.json")
+    if source.adapter:
+        own = _kept_files(source.name, "adapter_config.json")
+        if Path("tokenizer_config.json") in own:  # these two would override the adapter's own tokenizer
+            kept = {name: x for name, x in kept.items() if name.stem not in ("special_tokens_map", "added_tokens")}
+        kept |= own
+    if processor_options:
+        tokenizer.processor.save_pretrained(folder)
+    for name, path in kept.items():
+        if not ("processor" in name.name and (folder / name).exists()):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _has_same_tokenizer(policy: Policy, folder: Path) -> bool:
+    """It has not if a fork changed the tokenizer, or if the tokenizer needs a file that was not copied."""
+    with suppress(Exception):
+        copied = AutoTokenizer.from_pretrained(folder, trust_remote_code=policy.source.trust_remote_code)
+        pair = [(x.get_vocab(), x.chat_template, x.special_tokens_map) for x in (copied, policy.tokenizer.inner)]
+        return pair[0] == pair[1]
+    return False
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _apply_changes(stored: dict[str, Any], loaded: dict[str, Any], trained: dict[str, Any], dtype: str) -> None:
+    """Change a config file's values only where the trained model's config differs from the one that was loaded."""
+    stored.pop("quantization_config", None)
+    stored |= dict.fromkeys(stored.keys() & {"dtype", "torch_dtype"}, dtype)
+    for name, value in trained.items():
+        if isinstance(value, dict) and "model_type" in value:  # a part's config; an older file may not nest it
+            _apply_changes(stored.get(name) or stored, loaded.get(name, {}), value, dtype)
+        elif value != loaded.get(name) and name not in ("dtype", "quantization_config", "_name_or_path"):
+            stored[name] = value
+
+
+def _add_stop_tokens(policy: Policy, path: Path) -> None:
+    if not path.exists():
+        policy.model.generation_config.to_json_file(path, keys_to_pop=["compile_config"])
+    stored, stop_ids = json.loads(path.read_bytes()), list(dict.fromkeys(policy.tokenizer.stop_ids))
+    declared = stored.get("eos_token_id")
+    if set(stop_ids) - set(declared if isinstance(declared, list) else [declared]):
+        # With `_from_model_config`, transformers would take the stop tokens of config.json again.
+        _write_json(path, stored | {"eos_token_id": stop_ids, "_from_model_config": False})
+
+
+def sample_weights(weights: Sequence[Tensor]) -> Tensor:
+    """About a million of their values at most, always from the same places."""
+    stride = sum(weight.numel() for weight in weights) // 2**20 | 1
+    return torch.cat([local_values(weight)[::stride].cpu().double() for weight in weights])
+
+
+def _warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
+    """The share that is kept is how far the rounded update goes in the direction of the true one."""
+    update, rounded = after - before, after.to(dtype).double() - before.to(dtype).double()
+    lost = 1 - rounded @ update / (update @ update)
+    if lost > 0.1:
+        fix = "To keep all of it, export again with --resume --export-dtype float32."
+        say(f"Warning: rounding the export to {dtype} loses about {lost:.0%} of what training changed. {fix}")
 
 
 def _gathered(policy: Policy, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -51,15 +142,12 @@ def _gathered(policy: Policy, dtype: torch.dtype) -> dict[str, Tensor]:
     return state
 
 
-def _save_whole(model: Any, state: dict[str, Tensor] | None, folder: Path, dtype: str) -> None:
-    # transformers refuses to save some generation configs that it loads, so that file is written apart.
+def _save_whole(model: Any, state: dict[str, Tensor] | None, folder: Path) -> None:
+    # transformers refuses to save some generation configs that it loads, so it gets an empty one.
     own, model.generation_config = model.generation_config, GenerationConfig()
     model.save_pretrained(folder, state_dict=state)
     model.generation_config = own
-    path = folder / "config.json"  # which has the type that the model trains in
-    path.write_text(
-        re.sub(r'"dtype": "\w+"', f'"dtype": "{dtype}"', path.read_text(encoding="utf-8")), encoding="utf-8"
-    )
+    (folder / "generation_config.json").unlink(missing_ok=True)
 
 
 def _save_adapter(policy: Policy, state: dict[str, Tensor], folder: Path) -> None:
@@ -73,14 +161,17 @@ def check_merge(source: Source, lora_rank: int) -> None:
     require(not source.quantised, f"--merge-lora cannot add to {source.base}, which is quantised.")
 
 
-def _merged(policy: Policy, state: dict[str, Tensor]) -> Any:
+def _merged(policy: Policy, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
     """Onto the weights as they are stored, since those in memory may be rounded, in 4 bits or in shards."""
     with tempfile.TemporaryDirectory() as adapter, torch.random.fork_rng(devices=[]):
         _save_adapter(policy, state, Path(adapter))
         source = Source(adapter, policy.source.trust_remote_code)
         model = loader.load(source)
+        weights = list(model.parameters())
+        before = sample_weights(weights)
         lora.attach(model, source, rank=0, alpha=None)
-    return model
+    _warn_of_rounding(before, sample_weights(weights), dtype)
+    return model.to(dtype)
 
 
 def export(
@@ -90,25 +181,32 @@ def export(
     figures: dict[str, Any],
     dtype: str = "float32",
     merge_lora: bool = False,
+    start_sample: Tensor | None = None,
 ) -> None:
-    """All ranks must call it."""
-    merging = merge_lora and policy.save_adapter is not None
-    state = _gathered(policy, torch.float32 if merging else getattr(torch, dtype))
+    """All ranks must call it. `figures` is the last evaluation. `start_sample` is `sample_weights` before training."""
+    merging, torch_dtype = merge_lora and policy.save_adapter is not None, getattr(torch, dtype)
+    state = _gathered(policy, torch.float32 if merging else torch_dtype)
     if ranks.rank() == 0:
         draft, is_adapter = files.draft_of(folder), bool(policy.save_adapter) and not merging
         with files.writing(folder):
             shutil.rmtree(draft, ignore_errors=True)
+            model = _merged(policy, state, torch_dtype) if merging else policy.model
             if is_adapter:
                 _save_adapter(policy, state, draft)
-            elif merging:
-                _save_whole(_merged(policy, state).to(getattr(torch, dtype)), None, draft, dtype)
             else:
-                _save_whole(policy.model, state, draft, dtype)
-            generation = copy.deepcopy(policy.model.generation_config)
-            generation.eos_token_id = list(dict.fromkeys(policy.tokenizer.stop_ids)) or None
-            generation._from_model_config = False  # or transformers would take the config's stop tokens again
-            generation.to_json_file(draft / "generation_config.json", keys_to_pop=["compile_config"])
-            policy.tokenizer.save(draft)
+                _save_whole(model, None if merging else state, draft)
+            if start_sample is not None and not policy.save_adapter:
+                _warn_of_rounding(start_sample, sample_weights([*model.parameters()]), torch_dtype)
+            _copy_start(policy, draft, bool(config.get("processor_options")))
+            if is_adapter:
+                (draft / "config.json").unlink()  # or transformers would look here for the base's weights
+            else:
+                stored = json.loads((draft / "config.json").read_bytes())
+                _apply_changes(stored, policy.source.config.to_dict(), model.config.to_dict(), dtype)
+                _write_json(draft / "config.json", stored)
+            if not _has_same_tokenizer(policy, draft):
+                policy.tokenizer.save(draft)
+            _add_stop_tokens(policy, draft / "generation_config.json")
             (draft / "README.md").write_text(_model_card(policy, is_adapter, config, figures), encoding="utf-8")
             files.publish(folder)
     ranks.barrier()
