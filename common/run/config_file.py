@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import sys
 import tomllib
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from common.console import say
 from common.errors import UserError, brief, require
 from common.flags import spelled
 from common.models.settings import ALL_LINEAR
@@ -27,6 +29,9 @@ def _read(path: Path) -> dict[str, Any]:
     values = {name.lstrip("-").replace("-", "_"): value for name, value in values.items()}
     if "id" not in values or "script" not in values:
         return values
+    if values["script"] != Path(sys.argv[0]).stem:
+        other = f"{values['script']}.py"
+        say(f"Warning: {path} is from a run of {other}. Only its flags are taken. To repeat that run, start {other}.")
     if values.get("steps") == 0 and values.get("dataset") == values.get("eval_dataset"):
         values.pop("dataset", None)  # it only stood in for the training data that such a run lacks
     earlier_default = {"lora_targets": list(ALL_LINEAR)} if values.get("lora_rank") else {}
