@@ -267,8 +267,8 @@ def main(args: Args) -> None:
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)
 
     done = run.start(policy, optimizer, order=task.order)
-    if done == 0:
-        with run.step(0) as meter:
+    if run.evaluation_due(done):  # before training, or if the run was stopped during an evaluation
+        with run.step(done) as meter:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:

@@ -33,7 +33,7 @@ class RunFlags(Flags):
         if isinstance(self, PolicyFlags) and self.resume and self.lora_rank and not self.lora_targets:
             with suppress(OSError, ValueError, TypeError, AttributeError):  # `Run` reports a config.json that is broken
                 earlier = json.loads(Path(f"{self.output_dir}/config.json").expanduser().read_text())
-                self.lora_targets = tuple(earlier.get("lora_targets", ALL_LINEAR))
+                self.lora_targets: tuple[str, ...] = tuple(earlier.get("lora_targets", ALL_LINEAR))
         getattr(super(), "__post_init__", bool)()  # that of the next group of flags, if it has one
 
     def check(self) -> None:

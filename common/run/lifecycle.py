@@ -10,22 +10,25 @@ import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
 
 from common import interrupts, ranks
 from common.console import say
 from common.data.prompts import Order
-from common.errors import UserError, import_extra, require
+from common.errors import UserCodeError, UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.interrupts import Interrupted
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import checkpoints, files, values
-from common.run.export import check_merge, export
+from common.run.export import check_merge, export, sample_weights
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
@@ -33,6 +36,14 @@ from common.run.metrics import Meter, now
 OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
 DATA_VERSION = 1  # raise it when the same files give other prompts, so that older runs still resume
 RECORDS = {"fingerprints", "earlier"}  # in config.json, beside the flags and the facts of the latest start
+# Rounding gives under 1e-4 in float32, and 0.026 on SmolLM2-135M in bfloat16.
+MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}
+SAMPLER_GAP_WARNING = (
+    "Warning: sampler_gap is far above what rounding explains, so the tokens were not sampled from the model that is "
+    "trained on them. Usually the sampler has missed a change to the policy, such as a hook or a swapped module, or "
+    "`sample` changes the logits and training does not. Try --no-fast-path. A large gap is normal only if the script "
+    "trains on episodes from earlier steps."
+)
 
 
 def _versions() -> dict[str, str]:
@@ -88,8 +99,10 @@ class Run:
         self.logs: Logs | None = None
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or import_module("common._released").ORIGIN
-        self._noted: set[str] = set()
+        self._say_once = cache(say)
         self._other_rows = False
+        self._first = 1  # the first step that this process makes
+        self._phase = "sampling"  # of a step; then "updating" from its first optimizer step, and then "evaluating"
         if merge_lora:
             check_merge(Source(flags["model"], flags["trust_remote_code"]), flags["lora_rank"])
         if track:
@@ -178,40 +191,21 @@ class Run:
     def start(self, policy: Policy, optimizer: torch.optim.Optimizer, **carried: Any) -> int:
         """Open the folder and load its newest checkpoint, if any. Returns the number of steps already made.
 
-        `carried` are dataclasses whose fields checkpoints are to hold as well.
+        Checkpoints also hold `carried`: the fields of a dataclass, or the tensors of a module. None is left out.
         """
-        self.policy, self.optimizer, self.carried = policy, optimizer, carried
+        self.policy, self.optimizer = policy, optimizer
+        self.modules = {name: x for name, x in carried.items() if isinstance(x, nn.Module)}
+        self.carried = {name: x for name, x in carried.items() if x is not None and name not in self.modules}
         self.identify(model=policy.fingerprint)
         with files.writing(self.folder):
             if ranks.rank() == 0:
                 self._claim()
         ranks.barrier()
-        found = checkpoints.newest(self.folder / "checkpoints")
-        finished = not found and (self.folder / "model").exists()
-        require(not finished, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
-        state: dict[str, Any] = found[1] if found else {"step": 0, "journals": {}, "carried": {}}
-        self.first = state["step"] + 1
-        same = len(set(ranks.gather([self.first]))) == 1
-        require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
-        fix = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
-        require(
-            state["step"] <= self.steps,
-            f"The run has made {state['step']} steps, more than --steps {self.steps}. {fix}",
-        )
-        if found:
-            if self._other_rows:
-                then, today = state["carried"].get("order", {}).get("size"), getattr(carried.get("order"), "size", None)
-                say(
-                    f"Warning: the data gave {then} rows when an earlier release made this run, and gives {today} now, "
-                    "with another fingerprint. This release reads some rows differently. If the files have changed "
-                    "too, the run goes on with the new ones."
-                )
-            for name, fields in checkpoints.load(found[0], policy, optimizer).items():
-                require(name in carried, f"Cannot resume: {found[0]} carries `{name}`, and this script does not.")
-                for field, value in fields.items():
-                    object.__setattr__(carried[name], field, value)  # even if the dataclass is frozen
-            say(f"Resuming after step {state['step']}, from {found[0]}.")
-        change = [{"until_step": state["step"], "flags": self._changed}] if self._changed else []
+        self._start_sample = sample_weights([*policy.model.parameters()]) if self.export_dtype else None
+        state = self._load()
+        done = state["step"]
+        self._saved, self._first, self._evaluated = done, done + 1, state.get("evaluated", True)
+        change = [{"until_step": done, "flags": self._changed}] if self._changed else []
         if earlier := self.previous.get("earlier", []) + change:
             self.config["earlier"] = earlier
         if policy.settings.longest - 1 > policy.budget:
@@ -220,100 +214,158 @@ class Run:
             with files.writing(self.folder):
                 files.draft_of(self.folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
                 files.publish(self.folder / "config.json")
-                self._keep_script(self.first)
-                self.logs = Logs(self.folder, state["step"], self.steps, state["journals"])
+                self._keep_script(self._first)
+                self.logs = Logs(self.folder, done, self.steps, state["journals"])
+                for step, path in checkpoints.step_folders(self.folder / "models").items():
+                    if step > done:
+                        say(f"Removing {path}: the run makes that step again.")
+                        files.remove(path)
             if self.track:
                 self.logs.track(self.config)
         interrupts.listen(announce=ranks.rank() == 0)
-        optimizer.register_step_pre_hook(lambda *_: setattr(self, "_updated", True))
-        self._saved = state["step"]
-        return state["step"]
+        optimizer.register_step_pre_hook(lambda *_: setattr(self, "_phase", "updating"))
+        return done
+
+    def _load(self) -> dict[str, Any]:
+        """Fill the policy, the optimizer and the carried values from the newest checkpoint. Returns its state."""
+        folder, state = checkpoints.newest(self.folder / "checkpoints") or (None, {"step": 0, "journals": {}})
+        done = state["step"]
+        same = len(set(ranks.gather([done]))) == 1
+        require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
+        if not folder:
+            lost = (self.folder / "model").exists() and self.previous.get("steps") != 0
+            require(not lost, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
+            return state
+        fix = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
+        require(done <= self.steps, f"The run has made {done} steps, more than --steps {self.steps}. {fix}")
+        if self._other_rows:
+            then, today = (
+                state["carried"].get("order", {}).get("size"),
+                getattr(self.carried.get("order"), "size", None),
+            )
+            say(
+                f"Warning: the data gave {then} rows when an earlier release made this run. It gives {today} now, and "
+                "has another fingerprint. This release reads some rows differently, so it cannot tell whether the "
+                "files have changed. The run goes on with today's rows."
+            )
+        for name, fields in checkpoints.load(folder, self.policy, self.optimizer, self.modules).items():
+            require(name in self.carried, f"Cannot resume: {folder} carries `{name}`, and this script does not.")
+            for field, value in fields.items():
+                object.__setattr__(self.carried[name], field, value)  # even if the dataclass is frozen
+        say(f"Resuming after step {done}, from {folder}.")
+        return state
 
     def evaluation_due(self, step: int) -> bool:
+        """Ask when the step's updates are over: from then on, a signal or a failed reward saves the step as it is.
+
+        For the step that a run resumes at, it says whether that step's evaluation was cut short.
+        """
+        if self._phase == "updating":
+            self._phase = "evaluating"
+        if 0 < step == self._first - 1:
+            return not self._evaluated
         return step in (0, self.steps) or bool(self.eval_every and step % self.eval_every == 0)
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[Meter]:
-        """Yields the step's meter. Afterwards: log, save if that is due, and exit if a signal came."""
-        meter = self.origin.meter()
-        # The second step is the first that is typical.
-        tracing = self.profile and step == min(self.first + 1, self.steps)
+        """Yields the step's meter. Afterwards: log, save if that is due, and end the run if something asks for that."""
+        meter, cut = self.origin.meter(), None
         before = copy.deepcopy(self._carried_fields()) if step > self._saved + 1 else {}
-        self._updated = False
+        self._phase, self._modules_before = "sampling", self._module_checksums()
+        tracing = self.profile and step == min(self._first + 1, self.steps)  # the first step is not typical
         try:
             with torch.profiler.profile() if tracing else contextlib.nullcontext() as profiler:
                 start = now()
-                with self._interruptible(meter):
+                try:
+                    interrupts.allowed = self._can_stop
                     yield meter
+                    ranks.gather([])  # the last place to learn that another rank was cut short
+                except (Interrupted, UserCodeError) as error:
+                    cut = error
+                finally:
+                    interrupts.allowed = bool
                 if meter.episodes:
                     meter.values.setdefault("time/step", now() - start - meter.values.get("time/eval", 0))
-            if self._interrupted and not self._updated:
-                if step > self._saved + 1:
-                    self._save(step - 1, before)
-                self._exit(max(step - 1, 0), max(ranks.gather([interrupts.received])))
-            self._end_step(step, meter, profiler)
+            if cut and not getattr(cut, "shared", False):
+                with contextlib.suppress(Interrupted):
+                    ranks.gather(None)  # the other ranks wait in a `gather`, and raise Interrupted there
+            if not cut or self._phase == "evaluating":
+                self._compare_ranks(step)
+                self._record(step, meter, profiler)
+            self._save_or_stop(step, before, cut)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
             raise
 
-    @contextlib.contextmanager
-    def _interruptible(self, meter: Meter) -> Iterator[None]:
-        """A signal ends sampling and scoring at once, unless the weights are halfway through the step's updates."""
-        self._interrupted = False
-        interrupts.allowed = lambda: not self._updated or meter.is_timing("eval")
-        try:
-            yield
-        except Interrupted as interruption:
-            self._interrupted = True
-            if not interruption.shared:
-                with contextlib.suppress(Interrupted):
-                    ranks.gather(None)
-        finally:
-            interrupts.allowed = bool
+    def _module_checksums(self) -> dict[str, int]:
+        return checkpoints.checksums(checkpoints.module_tensors(self.modules))
 
-    def _end_step(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
+    def _can_stop(self) -> bool:
+        """Whether the weights are those of a whole step, either this one or the one before."""
+        if self._phase == "sampling" and self._module_checksums() != self._modules_before:
+            self._phase = "updating"
+        return self._phase != "updating"
+
+    def _save_or_stop(self, step: int, before: dict[str, Any], cut: BaseException | None) -> None:
+        """`cut` is what ended the step early on this rank, and `before` has the carried values from its start."""
+        signals, whole = zip(*ranks.gather([(interrupts.received, not cut or self._can_stop())]), strict=True)
+        due = step == self.steps or (self.save_every and step % self.save_every == 0)
+        undone = cut and self._phase == "sampling"
+        last = step - 1 if undone else step
+        if (due or cut or any(signals)) and all(whole) and last > self._saved:
+            with files.writing(self.folder):
+                state: dict[str, Any] = {"step": last, "journals": self.logs.sync() if self.logs else {}}
+            state |= {"carried": before if undone else self._carried_fields(), "evaluated": bool(undone or not cut)}
+            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep, self.modules)
+            self._saved = last
+        if cut or (any(signals) and step < self.steps):
+            say(f"Stopped after step {self._saved}. To go on, add --resume --output-dir {self.folder}")
+            if isinstance(cut, UserCodeError):
+                raise cut
+            ranks.barrier()  # if another rank has an error to report, this waits until that rank has left
+            sys.exit(128 + max(signals))
+
+    def _compare_ranks(self, step: int) -> None:
+        """Every rank must hold the same trainable weights, unless they are sharded."""
+        if ranks.world_size() == 1:
+            return
+        weights = {name: x for name, x in checkpoints.trainable(self.policy).items() if not isinstance(x, DTensor)}
+        everyone = ranks.gather([checkpoints.checksums(weights)])
+        for name in weights:
+            require(
+                all(theirs[name] == everyone[0][name] for theirs in everyone),
+                f"After step {step}, the ranks have different values of {name}, so they did not share its gradient. "
+                "Usually the script calls the policy directly, as in `policy(batch)`. Compute everything that has a "
+                "gradient through the `model` that DDP wraps.",
+            )
+
+    def _record(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
+        """Log a step whose updates are over, and export its model if that is due."""
         for order in self.carried.values():
-            if isinstance(order, Order) and step:
+            if isinstance(order, Order) and step >= self._first:
                 meter.set({"epoch": order.position / order.size})
-        figures = meter.result()
+        metrics = meter.result()
+        if metrics.get("sampler_gap", 0) > MAX_SAMPLER_GAP[self.policy.dtype]:
+            self._say_once(SAMPLER_GAP_WARNING)
         for note in meter.notes:
-            if note not in self._noted:
-                self._noted.add(note)
-                say(note)
+            self._say_once(note)
         with files.writing(self.folder):
             if profiler:
                 profiler.export_chrome_trace(str(self.folder / f"trace-rank{ranks.rank()}.json"))
             if self.logs and (step or meter.held_out):
-                if self.save_rollouts and step:
-                    self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
-                if self.save_rollouts and meter.held_out:
-                    self.logs.write_rollouts(
-                        step, meter.held_out, self.policy.tokenizer.fingerprint, "eval_rollouts.jsonl"
-                    )
-                self.logs.write(step, figures, meter.episodes, meter.held_out)
-                if step:
-                    self.logs.count_idle(meter.idle or figures.get("grad_norm") == 0)
-        if step == self.first:  # so that a value that cannot be saved costs one step, and not all until the first save
+                for name, episodes in (
+                    ("rollouts.jsonl", step and meter.episodes),
+                    ("eval_rollouts.jsonl", meter.held_out),
+                ):
+                    if self.save_rollouts and episodes:
+                        self.logs.write_rollouts(step, episodes, self.policy.tokenizer.fingerprint, name)
+                self.logs.write(step, metrics, meter.episodes, meter.held_out)
+                if step >= self._first:
+                    self.logs.count_idle(meter.idle or metrics.get("grad_norm") == 0)
+        if step == self._first:  # a value that cannot be saved then costs one step, and not all until a save
             checkpoints.carried_aside(self._carried_fields())
         if step and self.export_every and step % self.export_every == 0:
-            evaluation = {name: value for name, value in figures.items() if name.startswith("eval/")}
-            self._export(self.folder / "models" / f"step-{step:06d}", evaluation)
-        stop = max(ranks.gather([interrupts.received]))
-        if step and (stop or step == self.steps or (self.save_every and step % self.save_every == 0)):
-            self._save(step, self._carried_fields())
-        if stop and (step < self.steps or self._interrupted):
-            self._exit(step, stop)
-
-    def _save(self, step: int, carried: dict[str, dict[str, Any]]) -> None:
-        with files.writing(self.folder):
-            state = {"step": step, "journals": self.logs.sync() if self.logs else {}, "carried": carried}
-        checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep)
-        self._saved = step
-
-    def _exit(self, step: int, number: int) -> NoReturn:
-        say(f"Stopped after step {step}. To go on, add --resume --output-dir {self.folder}")
-        ranks.barrier()
-        sys.exit(128 + number)
+            self._export(self.folder / "models" / f"step-{step:06d}")
 
     def _carried_fields(self) -> dict[str, dict[str, Any]]:
         return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
@@ -324,17 +376,17 @@ class Run:
             self.logs.close()
             self._lock.close()
 
-    def _export(self, folder: Path, figures: dict[str, Any]) -> None:
-        export(self.policy, folder, self.config, figures, self.export_dtype or "float32", self.merge_lora)
+    def _export(self, folder: Path) -> None:
+        evaluation = self.logs.last_evaluation() if self.logs else {}
+        dtype = self.export_dtype or "float32"
+        export(self.policy, folder, self.config, evaluation, dtype, self.merge_lora, self._start_sample)
 
     def finish(self) -> None:
-        exports = self.steps or self.export_every or self.export_dtype or self.merge_lora
-        if exports:
-            self._export(self.folder / "model", self.logs.last_evaluation() if self.logs else {})
+        message = f"\nThe metrics are in {self.folder}"
+        if self.steps or self.export_every or self.export_dtype or self.merge_lora:
+            self._export(self.folder / "model")
+            message += f", and the model is in {self.folder / 'model'}"
         self._close()
         if self.logs:
             self.logs.show_samples()
-        say(
-            f"\nThe metrics are in {self.folder}"
-            + (f", and the model is in {self.folder / 'model'}" if exports else "")
-        )
+        say(message)

@@ -1,4 +1,4 @@
-"""Where a step's figures and samples go: metrics.jsonl, rollouts.jsonl, TensorBoard, W&B and the terminal."""
+"""Where a step's metrics and samples go: metrics.jsonl, rollouts.jsonl, TensorBoard, W&B and the terminal."""
 
 import hashlib
 import json
@@ -96,11 +96,14 @@ def _samples(episodes: Sequence[Episode]) -> str:
 
 
 def _keep_whole_lines(path: Path, size: int) -> None:
+    """Keep the lines that start in the first `size` bytes. The last may have gained an evaluation since."""
     if path.stat().st_size < size:
         say(f"Warning: {path} has lost its end. Its whole lines are kept.")
-        with path.open("rb") as file:
-            size = sum(len(line) for line in file if line.endswith(b"\n"))
-    os.truncate(path, size)
+    with path.open("r+b") as file:
+        end = 0
+        while end < size and (line := file.readline()).endswith(b"\n"):
+            end += len(line)
+        file.truncate(end)
 
 
 class Logs:
@@ -108,7 +111,7 @@ class Logs:
 
     def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int]) -> None:
         """Go on after step `start`, dropping whatever the journals gained beyond `sizes`."""
-        self.folder, self.steps = folder, steps
+        self.folder, self.start, self.steps = folder, start, steps
         for name in JOURNALS:
             if (folder / name).exists():
                 _keep_whole_lines(folder / name, sizes.get(name, 0))
@@ -119,11 +122,14 @@ class Logs:
         self.quiet_steps = 0
         self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
 
-    def last_evaluation(self) -> dict[str, Any]:
-        """From the journal, since it may be older than this process."""
+    def _lines(self) -> list[bytes]:
         path = self.folder / "metrics.jsonl"
-        lines = [line for line in path.read_bytes().splitlines() if b'"eval/' in line] if path.exists() else []
-        return {name: x for name, x in json.loads(lines[-1] if lines else "{}").items() if name.startswith("eval/")}
+        return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+    def last_evaluation(self) -> dict[str, Any]:
+        """Its step and metrics. They come from the journal, since the evaluation may be older than this process."""
+        row = json.loads(next((line for line in reversed(self._lines()) if b'"eval/' in line), "{}"))
+        return {name: value for name, value in row.items() if name == "step" or name.startswith("eval/")}
 
     def track(self, config: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb", "--track")
@@ -156,8 +162,14 @@ class Logs:
         self, step: int, values: dict[str, float], episodes: Sequence[Episode], held_out: Sequence[Episode]
     ) -> None:
         row = {name: _finite(value) for name, value in sorted(values.items())}
+        whole = {"step": step} | row
         with (self.folder / "metrics.jsonl").open("ab") as file:
-            file.write(_json_line({"step": step} | row))
+            # The evaluation that a resume makes up for joins the line that its step already has.
+            for line in self._lines()[-1:] if step == self.start else ():
+                if (earlier := json.loads(line))["step"] == step:
+                    whole = earlier | whole
+                    file.truncate(file.tell() - len(line))
+            file.write(_json_line(whole))
         known = {name: value for name, value in row.items() if value is not None}
         texts = {tag: _samples(shown) for tag, shown in (("samples", episodes), ("eval/samples", held_out)) if shown}
         for name, value in known.items():
@@ -167,13 +179,13 @@ class Logs:
         self.board.flush()
         if self.tracker:
             self.tracker.log({"step": step} | known)
-        if step:
+        if step > self.start:
             self._progress(step, known)
         if held_out:
-            figures = {name: value for name, value in known.items() if name.startswith("eval/")}
-            self.evaluations[1:] = [(step, figures, texts["eval/samples"])]
-            shown = [name for name in figures if not name.endswith(("/min", "/max", "/unscored"))]
-            say(f"Step {step}, held out: " + ", ".join(f"{name[5:]} {figures[name]:.3f}" for name in shown))
+            scores = {name: value for name, value in known.items() if name.startswith("eval/")}
+            self.evaluations[1:] = [(step, scores, texts["eval/samples"])]
+            shown = [name for name in scores if not name.endswith(("/min", "/max", "/unscored"))]
+            say(f"Step {step}, held out: " + ", ".join(f"{name[5:]} {scores[name]:.3f}" for name in shown))
 
     def _progress(self, step: int, values: dict[str, float]) -> None:
         fields = [form.format(values[name]) for name, form in ON_THE_BAR.items() if name in values]

@@ -1,0 +1,108 @@
+"""An export is its starting folder with new weights."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from benchmark import tiny
+from benchmark.runs import train, weights
+from common import Tokenizer
+from common.errors import UserError
+from common.models.loader import Source
+from common.policy import Policy, Settings
+from common.run.export import export
+
+KEPT = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "modeling_mine.py"]
+LEFT = ["README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", "optimizer.pt", "trainer_state.json"]
+
+
+def read(folder, name="config.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+@pytest.fixture
+def start(model, tmp_path):
+    """A folder as transformers 4 wrote it."""
+    folder = Path(shutil.copytree(model(), tmp_path / "start"))
+    config = {name: value for name, value in read(folder).items() if name not in ("rope_parameters", "dtype")}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5, "torch_dtype": "bfloat16"}))
+    tokenizer = read(folder, "tokenizer_config.json") | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    for name in ("tokenizer.model", "modeling_mine.py", *LEFT):
+        (folder / name).write_text("of the start")
+    return folder
+
+
+def policy_of(folder, options="", **settings):
+    return Policy(Tokenizer(Source(str(folder)), processor_options=options), Settings(longest=9, **settings))
+
+
+def exported(policy, folder, merge=False, **config):
+    export(policy, folder, {"script": "mine"} | config, {}, merge_lora=merge)
+    return folder
+
+
+def test_the_starts_files_are_kept_as_they_were(start, tmp_path):
+    whole = exported(policy_of(start), tmp_path / "whole")
+    adapter = exported(policy_of(start, lora_rank=2), tmp_path / "adapter")
+    merged = exported(policy_of(adapter, lora_rank=2), tmp_path / "merged", merge=True)
+    for folder in whole, adapter, merged:
+        assert {path.name for path in folder.iterdir() if path.read_bytes() == b"of the start"} <= {*KEPT}
+        assert all((folder / name).read_bytes() == (start / name).read_bytes() for name in KEPT)
+    assert not (adapter / "config.json").exists() and not (merged / "adapter_config.json").exists()
+    for folder in whole, merged:
+        assert read(folder) == read(start) | {"torch_dtype": "float32"}
+        assert load_file(folder / "model.safetensors").keys() == load_file(start / "model.safetensors").keys()
+
+
+def test_what_a_fork_changes_is_exported(start, tmp_path):
+    policy = policy_of(start)
+    policy.tokenizer.inner.add_tokens(["<plan>"])
+    policy.model.resize_token_embeddings(256, mean_resizing=False)
+    folder = exported(policy, tmp_path / "out")
+    assert read(folder) == read(start) | {"torch_dtype": "float32", "vocab_size": 256}
+    assert "<plan>" in transformers.AutoTokenizer.from_pretrained(folder).get_vocab()
+
+
+def test_processor_options_are_exported(model, tmp_path):
+    options = '{"image_seq_len": 9}'
+    folder = exported(policy_of(model("idefics3"), options), tmp_path / "out", processor_options=options)
+    assert Tokenizer(Source(str(folder))).processor.image_seq_len == 9
+    assert read(model("idefics3"), "processor_config.json")["image_seq_len"] != 9
+    assert read(folder, "tokenizer_config.json") == read(model("idefics3"), "tokenizer_config.json")
+
+
+def test_a_start_that_has_gone_is_named(start, tmp_path):
+    policy = policy_of(start)
+    shutil.rmtree(start)
+    with pytest.raises(UserError, match="start, whose files the export copies"):
+        exported(policy, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_rounding_that_loses_the_update_is_measured_from_the_start(small, tmp_path, capsys):
+    start = tiny.build("llama", tmp_path, dtype=torch.bfloat16, initializer_range=0.02)
+    options = {"model": start, "kl_coef": 0.0, "export_dtype": "bfloat16", "resume": True}
+    train("grpo", **small("grpo", **options, steps=1))
+    assert "loses about" not in capsys.readouterr().out
+    flags = small("grpo", **options, learning_rate=1e-5)
+    train("grpo", **flags | {"steps": 1})
+    run = train("grpo", **flags)
+    before, rounded = (load_file(Path(folder, "model.safetensors")) for folder in (start, run / "model"))
+    after = {name.removeprefix("model."): x for name, x in weights(run, 2).items()}
+    true, kept = (torch.cat([(x[name].double() - before[name]).flatten() for name in before]) for x in (after, rounded))
+    shown = re.findall(r"loses about (\d+)%", capsys.readouterr().out)[-1]
+    assert int(shown) / 100 == pytest.approx(1 - float(kept @ true / (true @ true)), abs=0.006)
+
+
+def test_rounding_a_merged_adapter_is_measured_too(small, tmp_path, capsys):
+    start = tiny.build("llama", tmp_path, dtype=torch.bfloat16)
+    options = {"lora_rank": 2, "merge_lora": True, "export_dtype": "bfloat16", "learning_rate": 1e-5}
+    train("grpo", **small("grpo", model=start, steps=1, **options))
+    assert "loses about" in capsys.readouterr().out

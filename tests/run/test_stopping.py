@@ -1,0 +1,155 @@
+"""A run that is stopped by a signal or by an error keeps its finished work, and a resume completes it."""
+
+import importlib
+import json
+import os
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from processes import as_main, fork
+from support import ROOT, assert_same_run, command
+
+from benchmark.runs import metrics, read_jsonl, tensors, train
+from common.errors import UserCodeError
+from common.run.checkpoints import step_folders
+
+REWARD = """
+import os, signal, zlib
+
+def judge(completion_ids, answer, trainer_state, **_):
+    '''Fails on the last rank as FAULT says: how, and at which of its calls.'''
+    how, _, call = os.environ.get("FAULT", "").partition(" ")
+    os.environ["CALLS"] = str(int(os.environ.get("CALLS", 0)) + 1)
+    if call == os.environ["CALLS"] and int(os.environ.get("RANK", 0)) + 1 == int(os.environ.get("WORLD_SIZE", 1)):
+        if how == "raise":
+            raise ConnectionError("the judge is down")
+        os.kill(os.getpid(), signal.SIGTERM)
+    return [zlib.crc32(bytes(ids)) % 100 / 100 for ids in completion_ids]
+"""
+MOVE = """
+            with torch.no_grad():
+                for ours, theirs in zip(reference.parameters(), policy.parameters(), strict=True):
+                    ours.lerp_(theirs, 0.5)
+"""
+
+
+@pytest.fixture(scope="module")
+def judged(small, tmp_path_factory):
+    path = tmp_path_factory.mktemp("judge") / "judge.py"
+    path.write_text(REWARD)
+    return partial(small, "grpo", reward=f"{path}:judge", save_every=0, resume=True, max_new_tokens=4)
+
+
+@pytest.fixture
+def stopped(monkeypatch):
+    """Makes a run in this process that the judge stops."""
+    monkeypatch.setenv("CALLS", "0")
+
+    def make(script, flags, how, call):
+        os.environ["CALLS"] = "0"
+        with monkeypatch.context() as patch, pytest.raises(UserCodeError if how == "raise" else SystemExit) as caught:
+            patch.setenv("FAULT", f"{how} {call}")
+            train(script, **flags)
+        assert how == "raise" or caught.value.code == 128 + signal.SIGTERM
+        return Path(flags["output_dir"])
+
+    return make
+
+
+def saved(folder):
+    return list(step_folders(Path(folder, "checkpoints")))
+
+
+@pytest.mark.parametrize(("how", "call", "step"), [("signal", 5, 2), ("raise", 3, 1)])
+def test_a_resume_makes_the_evaluation_that_was_cut_short(judged, stopped, data, how, call, step):
+    options = {"eval_dataset": data["text"], "eval_every": 1}
+    flags, unbroken = judged(**options), train("grpo", **judged(**options))
+    run = stopped("grpo", flags, how, call)
+    assert saved(run) == [step] and "eval/reward/mean" not in metrics(run)[step]
+    for _ in range(2):
+        assert_same_run(train("grpo", **flags), unbroken, 2)
+        assert read_jsonl(run / "eval_rollouts.jsonl") == read_jsonl(unbroken / "eval_rollouts.jsonl")
+    assert "Last evaluation, after step 2" in (run / "model/README.md").read_text()
+
+
+def test_a_released_forks_card_names_the_step_that_it_quotes(judged, stopped, data):
+    flags = judged(eval_dataset=data["text"], steps=1)
+    assert saved(stopped("released.second.grpo", flags, "signal", 3)) == [1]
+    assert (
+        "Last evaluation, before training" in (train("released.second.grpo", **flags) / "model/README.md").read_text()
+    )
+
+
+def test_an_error_in_a_released_fork_saves_the_step_before(judged, stopped):
+    flags = judged(steps=3)
+    assert saved(stopped("released.grpo", flags, "raise", 3)) == [2]
+    assert_same_run(train("released.grpo", **flags), train("released.grpo", **judged(steps=3)), 3)
+
+
+def test_exports_are_rolled_back_with_their_steps(judged):
+    flags = judged(save_every=1, export_every=1)
+    run = train("grpo", **flags)
+    shutil.rmtree(run / "checkpoints/step-000002")
+    train("grpo", **flags | {"export_every": 0})
+    assert os.listdir(run / "models") == ["step-000001"]
+
+
+def test_an_export_without_training_can_be_queued_again(judged):
+    flags = judged(steps=0, export_dtype="bfloat16")
+    for _ in range(2):
+        assert (train("grpo", **flags) / "model/model.safetensors").exists()
+
+
+def test_a_resume_keeps_its_lora_targets(judged):
+    flags = judged(lora_rank=2, steps=1)
+    train("grpo", **flags, lora_targets=("q_proj",))
+    run = train("grpo", **flags | {"steps": 2})
+    assert json.loads((run / "config.json").read_text())["lora_targets"] == ["q_proj"] and saved(run) == [2, 1]
+
+
+@pytest.fixture
+def moving(tmp_path, monkeypatch):
+    """Writes a grpo.py that carries its reference, and moves it before the line that starts as given."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def make(name, line):
+        text = (ROOT / "grpo.py").read_text().replace("order=task.order)", "order=task.order, reference=reference)")
+        place = "\n" + " " * 12 + line
+        assert text.count(place) == 1
+        (tmp_path / f"{name}.py").write_text(text.replace(place, MOVE.rstrip() + place))
+        importlib.invalidate_caches()
+        return str(tmp_path / f"{name}.py")
+
+    return make
+
+
+def test_a_reference_that_has_moved_is_not_saved_as_the_step_before(judged, stopped, moving):
+    moving("moves_first", "episodes = dynamic_rollout(")
+    unbroken = train("moves_first", **judged(steps=3))
+    assert saved(stopped("moves_first", judged(steps=3), "raise", 2)) == []
+    flags = judged(steps=3)
+    assert saved(stopped("moves_first", flags, "signal", 2)) == [2]  # the step is finished instead
+    assert_same_run(train("moves_first", **flags), unbroken, 3)
+
+
+def test_one_ranks_error_saves_a_sharded_reference_that_any_ranks_can_load(judged, moving):
+    script, flags = moving("moves_last", "if run.evaluation_due(step)"), judged(steps=3, parallel="fsdp")
+    main = partial(as_main, [script, *command("grpo", **flags)[1:]])
+    result = fork(main, ranks=2, env={"FAULT": "raise 3", "CALLS": "0"})
+    assert result.returncode == 1 and result.stderr.count("error: The reward judge raised ConnectionError") == 1
+    assert result.stderr.count("Traceback") == 1 and saved(run := flags["output_dir"]) == [2]
+
+    # With no learning rate the policy stands still, so the move of step 3 can be computed from the checkpoint.
+    before, whole = tensors(run, 2), shutil.copytree(run, run + "-whole")
+    train("moves_last", **flags | {"output_dir": whole, "parallel": "ddp", "learning_rate": 0.0})
+    assert fork(partial(as_main, [*main.args[0], "--learning-rate", "0"]), ranks=2).returncode == 0
+    for folder in run, whole:
+        after = tensors(folder, 3)
+        for key in (key for key in before if key.startswith("weights/")):
+            carried = key.replace("weights/", "modules/reference/")
+            assert not torch.equal(before[carried], before[key])
+            assert torch.equal(after[carried], before[carried].lerp(before[key], 0.5))
