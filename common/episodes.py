@@ -41,7 +41,7 @@ class Episode:
     reward: float = math.nan  # the weighted total; NaN if unscored
     token_rewards: list[float] = field(default_factory=list)  # the same total, spread over the chosen tokens
     scores: dict[str, float] = field(default_factory=dict)  # each reward function's own score
-    notes: dict[str, Any] = field(default_factory=dict)  # what reward functions gave to `log_extra`
+    notes: dict[str, Any] = field(default_factory=dict)  # from rewards' `log_extra`, and which tool calls failed
     limit: int = 0  # the most tokens that the sampler allowed its latest turn; 0 if it was not sampled
 
     @property

@@ -93,7 +93,7 @@ class Task:
         turns, eval_tokens = max_turns if multi_turn else 1, eval_max_new_tokens or max_new_tokens
         self.max_tokens = max_new_tokens * turns  # the most that the policy can choose
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
-        self.rewards.held_out_max_tokens = eval_tokens * turns
+        self.rewards.turns = turns
         self.environment = None
         if multi_turn:
             self.environment = environment = Environment(env, form.tokenizer, turns, max_new_tokens, tools, eval_tokens)

@@ -99,7 +99,7 @@ class Rewards:
         conversational: bool = False,
     ) -> None:
         self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
-        self.held_out_max_tokens = max_tokens
+        self.turns = 1  # the most that an episode has
         self.epoch = 0.0  # passes over the data before this step
         specs = [spec for spec in specs if spec != "none"]
         require(
@@ -169,7 +169,7 @@ class Rewards:
             "gold_answer": lambda e: e.prompt.gold,
             "finished": lambda e: e.finished,
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
-            "max_tokens": lambda e: self.held_out_max_tokens if e.prompt.held_out else self.max_tokens,
+            "max_tokens": lambda e: e.limit * self.turns or self.max_tokens,
         }
         shared = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
         inputs = {name: shared[name] for name in reward.takes & shared.keys()}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from processes import as_main, fork
 from support import command
 
-from benchmark.runs import metrics, train, write_jsonl
+import rloo
+from benchmark.runs import metrics, rollouts, train, write_jsonl
 from common.chat import user_code
 from common.errors import UserError
 
@@ -163,3 +165,16 @@ def test_trls_contract(small, own, tmp_path, capsys):
 def test_flags_out_of_reach_are_refused_at_once(script, options):
     with pytest.raises(UserError, match="--[a-z-]+ must be"):
         train(script, model="./none", **options)
+
+
+def test_rewards_see_the_token_limit_that_each_episode_had(small, monkeypatch):
+    def growing(policy, task, prompts, args, meter, step):
+        return rollout(policy, task, prompts, replace(args, max_new_tokens=10 * step), meter, step)
+
+    rollout = rloo.rollout
+    monkeypatch.setattr(rloo, "rollout", growing)
+    run = train("rloo", **small("rloo", reward="overlong", group_size=20, temperature=5.0, kl_coef=0.0))
+    for group in rollouts(run):
+        limit = 10 * group["step"]
+        assert group["rewards"] == [min(0.8 * limit - len(ids), 0) / (limit / 5) for ids in group["completion_ids"]]
+    assert any(10 < len(ids) < 16 for group in rollouts(run, 2) for ids in group["completion_ids"])
