@@ -65,11 +65,11 @@ class Args(OfflineFlags):
 
     # Training
     steps: NonNegative[int] = 30  # batches in the whole run; 0 only evaluates
-    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak learning rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
-    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
-    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    warmup_steps: NonNegative[int] = 0  # steps over which the learning rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # AdamW's beta1 and beta2
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled weight decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
@@ -85,7 +85,7 @@ class Args(OfflineFlags):
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
-    """[G] how far each reward is above its group's mean, in population deviations."""
+    """[G] how far each reward is above its group's mean, divided by the population std."""
     if rewards.max() == rewards.min():  # exactly 0, which rounding would spoil
         return torch.zeros_like(rewards)
     return (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-4)
@@ -110,7 +110,7 @@ def prepare(reference: Scorer | None, groups: Sequence[Group], meter: Meter) -> 
     episodes = [episode for group in groups for episode in group]
     by_group = [group_advantages(rewards_of(group)) for group in groups]
     advantages = torch.cat(by_group)  # [B]
-    # The weights count the whole step, so how it is split over passes and ranks cannot matter.
+    # The weights count the whole step, so how it is split over micro-batches and ranks cannot matter.
     weights = [1 / (len(groups) * len(group) * episode.length) for group in groups for episode in group]
     owner = token_owners(episodes)
     tokens = {"advantage": advantages[owner].float(), "weight": torch.tensor(weights)[owner]}
@@ -163,9 +163,9 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         model.to(ranks.device())
     if ranks.world_size() == 1:
         return policy
-    for weight in policy.parameters():  # DDP makes these views of its buckets, so no pass allocates its own
+    for weight in policy.parameters():  # DDP turns these into views of its buckets, so there is no second copy
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
+    # find_unused_parameters also keeps DDP's sums in one order, which an exact resume needs.
     return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
@@ -202,7 +202,7 @@ def update(
     batches = policy.micro_batches(experience.episodes, experience.useful)
     for batch in batches:
         inputs = {name: flat[batch.index] for name, flat in experience.tokens.items()}
-        # DDP exchanges gradients only after the last pass.
+        # DDP exchanges gradients only after the last micro-batch.
         with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
             logp, entropy = model(batch)
             loss, stats = gpo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
@@ -259,9 +259,7 @@ def main(args: Args) -> None:
     settings = Settings.from_flags(args, task, temperature=1.0, sharded=args.parallel == "fsdp")
     policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
-    show_memory(
-        policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False
-    )  # may shrink batches
+    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)

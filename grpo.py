@@ -37,7 +37,7 @@ from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positi
 from common.policy import Policy, Scorer, Settings
 from common.task import Task, new_episodes
 
-Loss = tuple[Tensor, dict[str, Tensor]]  # with figures to log
+Loss = tuple[Tensor, dict[str, Tensor]]  # with metrics to log
 
 
 @dataclass(kw_only=True)
@@ -50,12 +50,12 @@ class Args(OnlineFlags):
     clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
     kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
-    epochs: Positive[int] = 1  # passes over a rollout
-    minibatches: Positive[int] = 1  # optimizer steps in each pass
+    epochs: Positive[int] = 1  # how many times each rollout is used
+    minibatches: Positive[int] = 1  # optimizer steps in each epoch
 
     # Later variants
     loss_type: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"] = "grpo"  # the ratio, clip and token weights
-    scale_rewards: Literal["group", "batch", "none"] = "group"  # whose deviation divides the advantage
+    scale_rewards: Literal["group", "batch", "none"] = "group"  # whose std divides the advantage
     cispo_cap: Positive[float] = 5.0  # the largest importance weight under cispo
     tis_cap: Positive[float | None] = None  # correct for the sampler's rounding, with weights of at most this, as 2
     truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
@@ -76,11 +76,11 @@ class Args(OnlineFlags):
 
     # Training
     steps: NonNegative[int] = 40  # rollouts in the whole run; 0 only evaluates
-    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak learning rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
-    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
-    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    warmup_steps: NonNegative[int] = 0  # steps over which the learning rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # AdamW's beta1 and beta2
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled weight decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
@@ -113,7 +113,7 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
         logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # together: one wait for the device
+        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # one copy from the device
         for episode, (token, logp) in zip(live, drawn, strict=True):
             episode.append(int(token), logp)
             episode.finished = policy.tokenizer.stops(episode)
@@ -142,12 +142,12 @@ def group_rewards(episodes: Sequence[Episode], args: Args) -> Tensor:
 
 
 def varies(rewards: Tensor) -> Tensor:
-    """[P] whether a group's scores differ. Its deviation cannot tell: three times 0.1 has one of 1e-17."""
+    """[P] whether a group's scores differ. Do not test std > 0: rounding gives [0.1, 0.1, 0.1] a std of 1e-17."""
     return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
 
 
 def group_advantages(rewards: Tensor, scale: str, eps: float = 1e-4) -> Tensor:
-    """[P, G] how far each reward is above its group's mean. Unscored completions count for nothing and get 0."""
+    """[P, G] how far each reward is above its group's mean. Unscored completions are ignored and get 0."""
     advantages = rewards - rewards.nanmean(dim=1, keepdim=True)
     if scale != "none":
         pool = rewards if scale == "group" else rewards.view(1, -1)
@@ -174,21 +174,16 @@ def prepare(
     """From scored episodes to the inputs of the loss."""
     rewards = group_rewards(episodes, args)  # [P, G]
     advantages = group_advantages(rewards, args.scale_rewards).flatten()  # [B]
-    lengths = torch.tensor([e.length * (e.finished or not args.mask_truncated) for e in episodes]).double()  # [B]
-    skip_zeros = SKIP_ZERO_ADVANTAGE and not (reference or teacher)
-    useful = [i for i in range(len(episodes)) if lengths[i] and (advantages[i] or not skip_zeros)]
-
-    owner = token_owners(episodes)  # [N]
+    owner = token_owners(episodes)  # [N] the completion that each token belongs to
     tokens = {"owner": owner.to(ranks.device()), "advantage": advantages[owner].float().to(ranks.device())}
-    if args.epochs * args.minibatches > 1 or teacher:
-        tokens["old_logp"] = policy.log_probs(episodes, useful)  # afresh: the sampler's differ by rounding
+    experience = Experience(episodes, torch.tensor([e.length for e in episodes]).double(), set(), tokens)
+    useful = choose_useful(experience, advantages, bool(reference or teacher), args)  # the rest have no gradient
+    if args.epochs * args.minibatches > 1:  # the rollout is reused, so remember the policy that sampled it
+        tokens["old_logp"] = policy.log_probs(episodes, useful)  # computed again: the sampler's differ by rounding
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes, useful)
-    if args.tis_cap:
-        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
-    experience = Experience(episodes, lengths, set(useful), tokens)
-    if teacher:
-        advantages = distil(experience, teacher, args, meter)
+    if teacher or args.tis_cap:
+        advantages = add_later_inputs(experience, advantages, policy, teacher, args, meter)
     report(experience, rewards, advantages, meter)
     return experience
 
@@ -202,7 +197,7 @@ def loss_weights(lengths: Tensor, args: Args) -> Tensor:
 
 
 def clipped_loss(log_ratio: Tensor, advantage: Tensor, args: Args) -> Loss:
-    """[n] PPO's surrogate, which gains nothing from moving further than the clip."""
+    """[n] PPO's clipped loss. Once the ratio has moved past the clip in the good direction, its gradient is 0."""
     ratio = log_ratio.clamp(max=20).exp()  # bounded, so that it cannot overflow
     plain = ratio * advantage
     bounded = ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
@@ -229,15 +224,15 @@ def grpo_loss(
     # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
     old_logp = logp.detach() if old_logp is None else old_logp
     log_ratio = logp - old_logp
-    if args.loss_type in LATER_LOSSES:
-        loss, stats = LATER_LOSSES[args.loss_type](logp, log_ratio, advantage, owner, args)
-    else:
+    if args.loss_type not in LATER_LOSSES:
         loss, stats = clipped_loss(log_ratio, advantage, args)
+    else:
+        loss, stats = LATER_LOSSES[args.loss_type](logp, log_ratio, advantage, owner, args)
     if sampler_logp is not None:
         loss = loss * tis_weights(old_logp, sampler_logp, args)
     if ref_logp is not None:
         gap = (ref_logp - logp).clamp(max=20)
-        stats["kl"] = gap.expm1() - gap  # k3: unbiased and never negative
+        stats["kl"] = gap.expm1() - gap  # k3, an estimate of the KL that is unbiased and never negative
         loss = loss + args.kl_coef * stats["kl"]
     return (weight * loss).sum(), stats
 
@@ -245,8 +240,28 @@ def grpo_loss(
 # --- Later variants ---------------------------------------------------------------------------------------------------
 
 
+def choose_useful(experience: Experience, advantages: Tensor, other_terms: bool, args: Args) -> list[int]:
+    """Leave out the completions that `--mask-truncated` masks, and those that would get a gradient of 0."""
+    experience.lengths *= torch.tensor([e.finished or not args.mask_truncated for e in experience.episodes])
+    skip_zeros = SKIP_ZERO_ADVANTAGE and not other_terms
+    experience.useful = {i for i, n in enumerate(experience.lengths) if n and (advantages[i] or not skip_zeros)}
+    return sorted(experience.useful)
+
+
+def add_later_inputs(
+    experience: Experience, advantages: Tensor, policy: Policy, teacher: Scorer | None, args: Args, meter: Meter
+) -> Tensor:
+    """What `--tis-cap` and `--teacher` need. Returns the advantages to log."""
+    episodes, tokens = experience.episodes, experience.tokens
+    if args.tis_cap:
+        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
+    if teacher and "old_logp" not in tokens:
+        tokens["old_logp"] = policy.log_probs(episodes, sorted(experience.useful))
+    return distil(experience, teacher, args, meter) if teacher else advantages
+
+
 def gspo_loss(logp: Tensor, log_ratio: Tensor, advantage: Tensor, owner: Tensor, args: Args) -> Loss:
-    """GSPO has one ratio a completion, the geometric mean of its tokens'."""
+    """GSPO has one ratio for each completion: the geometric mean of its tokens' ratios."""
     _, completion, lengths = owner.unique_consecutive(return_inverse=True, return_counts=True)
     means = logp.new_zeros(len(lengths)).index_add(0, completion, log_ratio) / lengths
     loss, stats = clipped_loss(means[completion], advantage, args)
@@ -265,7 +280,7 @@ LATER_LOSSES = {"gspo": gspo_loss, "cispo": cispo_loss}
 
 
 def tis_weights(old_logp: Tensor, sampler_logp: Tensor, args: Args) -> Tensor:
-    """Truncated importance sampling: the tokens came from the sampler, which rounds otherwise than training does."""
+    """Truncated importance sampling: the tokens came from the sampler, which rounds differently from training."""
     return (old_logp - sampler_logp).exp().clamp(max=args.tis_cap)
 
 
@@ -277,7 +292,7 @@ def equal_token_weights(lengths: Tensor, args: Args) -> Tensor:
 
 
 def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: int) -> list[Episode]:
-    """A group of equal rewards teaches nothing, so DAPO replaces it. Any left after the last round stay."""
+    """A group of equal rewards teaches nothing, so DAPO samples other prompts in its place, for a few rounds."""
     size = args.group_size
     episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
     if args.dynamic_sampling_rounds:
@@ -294,7 +309,7 @@ def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: 
 
 
 def distil(experience: Experience, teacher: Scorer, args: Args, meter: Meter) -> Tensor:
-    """On-policy distillation pays each token for how much likelier the teacher finds it. Returns the advantages [N]."""
+    """On-policy distillation adds log(teacher / policy) to each token's advantage. Returns the advantages [N]."""
     tokens, useful = experience.tokens, sorted(experience.useful)
     log_ratio = tokens["old_logp"] - teacher.log_probs(experience.episodes, useful)  # NaN where not useful
     tokens["advantage"] -= args.teacher_coef * log_ratio
@@ -322,9 +337,9 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         model.to(ranks.device())
     if ranks.world_size() == 1:
         return policy
-    for weight in policy.parameters():  # DDP makes these views of its buckets, so no pass allocates its own
+    for weight in policy.parameters():  # DDP turns these into views of its buckets, so there is no second copy
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
+    # find_unused_parameters also keeps DDP's sums in one order, which an exact resume needs.
     return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
@@ -368,16 +383,16 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    groups = len(experience.episodes) // args.group_size  # with any that were added to the rollout
+    groups = len(experience.episodes) // args.group_size  # a fork may have added groups
     for minibatch in minibatches(replace(args, prompts_per_step=groups), step):
-        # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
+        # The weights count the whole minibatch, so its split over micro-batches and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
         tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
         batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
         for batch in batches:
             inputs = {name: flat[batch.index] for name, flat in tokens.items()}
-            # DDP exchanges gradients only after the last pass.
+            # DDP exchanges gradients only after the last micro-batch.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
                 logp, entropy = model(batch)
                 loss, stats = grpo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
@@ -393,7 +408,7 @@ def update(
 
 def report(experience: Experience, rewards: Tensor, advantages: Tensor, meter: Meter) -> None:
     meter.spread("advantage", advantages)
-    meter.set({"constant_groups": (~varies(rewards)).double().mean(), "ratio": 1.0})  # until a token is trained
+    meter.set({"constant_groups": (~varies(rewards)).double().mean(), "ratio": 1.0})  # `update` replaces the ratio
     meter.idle = not advantages.nan_to_num().any()
     if len(experience.useful) < experience.lengths.count_nonzero():
         meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
@@ -404,15 +419,8 @@ def evaluate(
 ) -> None:
     """Completions for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
-        own = replace(
-            args,
-            group_size=args.eval_samples,
-            max_new_tokens=args.eval_max_new_tokens or args.max_new_tokens,
-            temperature=args.eval_temperature or args.temperature,
-            top_k=1 if args.eval_greedy or args.eval_temperature == 0 else args.top_k,
-        )
         with meter.time("eval"):
-            episodes = rollout(policy, task, task.held_out, own, Meter(), step=0)
+            episodes = rollout(policy, task, task.held_out, args.for_evaluation(), Meter(), step=0)
             meter.describe(episodes, held_out=True)
             for name, other in {"kl": reference, "teacher_kl": teacher}.items():
                 if other:
@@ -443,7 +451,10 @@ def main(args: Args) -> None:
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
             # 1. G completions for each prompt, scored
-            episodes = dynamic_rollout(policy, task, args, meter, step)
+            if not args.dynamic_sampling_rounds:
+                episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+            else:
+                episodes = dynamic_rollout(policy, task, args, meter, step)
             meter.describe(episodes)
             # 2. A = (r - mean) / std
             experience = prepare(policy, reference, teacher, episodes, args, meter)

@@ -46,12 +46,12 @@ class Args(OnlineFlags):
     # The paper
     clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
-    epochs: Positive[int] = 2  # passes over a rollout
-    minibatches: Positive[int] = 1  # optimizer steps in each pass
+    epochs: Positive[int] = 2  # how many times each rollout is used
+    minibatches: Positive[int] = 1  # optimizer steps in each epoch
     gamma: AtMostOne[float] = 1.0  # the discount from one token to the next
     gae_lambda: AtMostOne[float] = 0.95  # 1 trusts the rewards alone, 0 the next value alone
     value_coef: NonNegative[float] = 0.1  # weight of the value loss
-    value_clip: NonNegative[float] = 0.2  # how far a value may move from the rollout's and still gain
+    value_clip: NonNegative[float] = 0.2  # a value that moves further than this from the rollout's gets no gradient
     value_lr_factor: NonNegative[float] = 10.0  # the new value head learns this many times faster than the rest
     kl_coef: NonNegative[float] = 0.01  # weight of the KL to the reference; 0 builds no reference
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
@@ -62,7 +62,7 @@ class Args(OnlineFlags):
     kl_horizon: Positive[int] = 10_000  # completions over which the weight adapts
     truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
     reward_clip: Positive[float | None] = None  # clip the scores to plus or minus this
-    scale_rewards: Literal["none", "running", "first_batch"] = "none"  # whose deviation then divides them
+    scale_rewards: Literal["none", "running", "first_batch"] = "none"  # whose std then divides them
     train_layers: Fixed[NonNegative[int]] = 0  # train only this many top layers; 0 trains all weights
     value_layers: Fixed[NonNegative[int]] = 0  # the value head gets its own copy of this many top layers
 
@@ -78,11 +78,11 @@ class Args(OnlineFlags):
 
     # Training
     steps: NonNegative[int] = 30  # rollouts in the whole run; 0 only evaluates
-    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak learning rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
-    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
-    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    warmup_steps: NonNegative[int] = 0  # steps over which the learning rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # AdamW's beta1 and beta2
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled weight decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
@@ -114,7 +114,7 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
         logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # together: one wait for the device
+        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # one copy from the device
         for episode, (token, logp) in zip(live, drawn, strict=True):
             episode.append(int(token), logp)
             episode.finished = policy.tokenizer.stops(episode)
@@ -150,20 +150,19 @@ class ActorCritic(Policy):
 
     def forward(self, batch: Batch, hydra: bool = False) -> tuple[Tensor, ...]:
         """Log-probabilities, entropies and values, each [n]. A token's value is that of the state before it."""
-        if hydra:
-            with self.top_layers(self.reference_top):
-                return self.predict(batch)[:1]
-        logp, entropy, hidden = self.predict(batch)
-        if self.value_top:
-            with self.top_layers(self.value_top):
-                hidden = self.hidden_states(batch)
+        if not (hydra or self.value_top):
+            logp, entropy, hidden = self.predict(batch)
+            return logp, entropy, self.values(hidden)
+        return forward_with_copied_layers(self, batch, hydra)
+
+    def values(self, hidden: Tensor) -> Tensor:
         with self.autocast():
-            return logp, entropy, self.value_head(hidden)[:, 0].float()
+            return self.value_head(hidden)[:, 0].float()
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: float) -> Tensor:
-    """[N] generalised advantage estimates (Schulman et al., 2016), over the policy's own tokens."""
-    # As [B, T], where the zeros after a completion's end are just the rewards and values that belong there.
+    """[N] generalised advantage estimates (GAE, Schulman et al., 2016), over the policy's own tokens."""
+    # Pad to [B, T] with zeros. That is exact: after its end, a completion has no reward and no value.
     r, v = (nn.utils.rnn.pad_sequence(list(flat.split(lengths)), batch_first=True) for flat in (rewards, values))
     advantages = r + gamma * nn.functional.pad(v[:, 1:], (0, 1)) - v  # each token's temporal-difference error
     for t in reversed(range(advantages.shape[1] - 1)):
@@ -196,14 +195,16 @@ def prepare(
     meter: Meter,
 ) -> Experience:
     """From scored episodes to the inputs of the loss."""
-    old_logp, _, old_value = policy.read(episodes)  # [N] each, afresh: the sampler's differ by rounding
+    old_logp, _, old_value = policy.read(episodes)  # [N] each, computed again: the sampler's differ by rounding
     values = old_value.double().cpu()
 
-    # 1. A reward for every token.
-    rewards = token_scores(episodes, scale, args)
+    # 1. A reward [N] for every token: the completion's score on its last token, and a KL penalty on each.
+    rewards = torch.tensor([x for episode in episodes for x in episode.token_rewards], dtype=torch.float64)
+    if args.truncation_penalty or args.reward_clip or args.scale_rewards != "none":
+        rewards = token_scores(episodes, scale, args)
     if reference:
         kl = (old_logp - reference.log_probs(episodes)).double().cpu()  # [N]
-        kl_coef = args.kl_coef * controller.factor
+        kl_coef = args.kl_coef * controller.factor  # the factor is 1 without --kl-target
         rewards -= kl_coef * kl
         meter.set({"kl": kl.mean(), "kl_coef": kl_coef})
         if args.kl_target:
@@ -244,12 +245,12 @@ def ppo_loss(
     ratio = (logp - old_logp).clamp(max=20).exp()  # bounded, so that it cannot overflow
     plain = ratio * advantage
     bounded = ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
-    clipped = bounded < plain  # no gain from moving further than the clip
+    clipped = bounded < plain  # past the clip in the good direction, the gradient is 0
     policy_loss = -torch.where(clipped, bounded, plain)
 
     error = (value - returns).square()
     bounded_error = (value.clamp(old_value - args.value_clip, old_value + args.value_clip) - returns).square()
-    value_clipped = bounded_error > error  # likewise
+    value_clipped = bounded_error > error  # the same idea for the value
     value_loss = torch.where(value_clipped, bounded_error, error) / 2
 
     stats = {"ratio": ratio, "clip_fraction": clipped, "policy_loss": policy_loss}
@@ -262,7 +263,7 @@ def ppo_loss(
 
 @dataclass
 class ScoreScale:
-    """The moments of all scores so far, and the deviation of the first batch that had one."""
+    """The mean and variance of all scores so far, and the std of the first batch whose scores differed."""
 
     count: int = 0
     mean: float = 0.0
@@ -279,7 +280,7 @@ class ScoreScale:
             self.first_batch = scores.std().item()
 
     def divisor(self, kind: str) -> float:
-        """While all scores are equal there is no deviation, and they are left as they are."""
+        """While all scores are equal their std is 0, so they are left as they are."""
         running = math.sqrt(self.squares / max(self.count - 1, 1))
         return {"none": 1.0, "running": running, "first_batch": self.first_batch}[kind] or 1.0
 
@@ -322,6 +323,16 @@ def split_top_layers(policy: Policy, args: Args) -> tuple[nn.ModuleList, nn.Modu
     return value_top, reference_top
 
 
+def forward_with_copied_layers(policy: ActorCritic, batch: Batch, hydra: bool) -> tuple[Tensor, ...]:
+    """The reference's log-probabilities under --train-layers, or else `forward` under --value-layers."""
+    if hydra:
+        with policy.top_layers(policy.reference_top):
+            return policy.predict(batch)[:1]
+    logp, entropy, _ = policy.predict(batch)
+    with policy.top_layers(policy.value_top):
+        return logp, entropy, policy.values(policy.hidden_states(batch))
+
+
 @dataclass
 class Hydra:
     """The reference that shares the policy's frozen trunk."""
@@ -352,9 +363,9 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         model.to(ranks.device())
     if ranks.world_size() == 1:
         return policy
-    for weight in policy.parameters():  # DDP makes these views of its buckets, so no pass allocates its own
+    for weight in policy.parameters():  # DDP turns these into views of its buckets, so there is no second copy
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
+    # find_unused_parameters also keeps DDP's sums in one order, which an exact resume needs.
     return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
@@ -398,16 +409,16 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    groups = len(experience.episodes) // args.group_size  # with any that were added to the rollout
+    groups = len(experience.episodes) // args.group_size  # a fork may have added groups
     for minibatch in minibatches(replace(args, prompts_per_step=groups), step):
-        # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
+        # The weights count the whole minibatch, so its split over micro-batches and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
         tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
         batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
         for batch in batches:
             inputs = {name: flat[batch.index] for name, flat in tokens.items()}
-            # DDP exchanges gradients only after the last pass.
+            # DDP exchanges gradients only after the last micro-batch.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
                 logp, entropy, value = model(batch)
                 loss, stats = ppo_loss(logp, value, args, **inputs)
@@ -422,7 +433,7 @@ def update(
 
 
 def varies(rewards: Tensor) -> Tensor:
-    """[P] whether a group's scores differ. Its deviation cannot tell: three times 0.1 has one of 1e-17."""
+    """[P] whether a group's scores differ. Do not test std > 0: rounding gives [0.1, 0.1, 0.1] a std of 1e-17."""
     return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
 
 
@@ -431,22 +442,15 @@ def report(scores: Tensor, advantages: Tensor, values: Tensor, returns: Tensor, 
         meter.spread(name, flat)
     if len(values) > 1:
         meter.set({"explained_variance": 1 - (returns - values).var() / (returns.var() + 1e-8)})
-    meter.set({"constant_groups": (~varies(scores)).double().mean(), "ratio": 1.0})  # until a token is trained
+    meter.set({"constant_groups": (~varies(scores)).double().mean(), "ratio": 1.0})  # `update` replaces the ratio
     meter.idle = not advantages.any()
 
 
 def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
     """Completions for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
-        own = replace(
-            args,
-            group_size=args.eval_samples,
-            max_new_tokens=args.eval_max_new_tokens or args.max_new_tokens,
-            temperature=args.eval_temperature or args.temperature,
-            top_k=1 if args.eval_greedy or args.eval_temperature == 0 else args.top_k,
-        )
         with meter.time("eval"):
-            episodes = rollout(policy, task, task.held_out, own, Meter(), step=0)
+            episodes = rollout(policy, task, task.held_out, args.for_evaluation(), Meter(), step=0)
             meter.describe(episodes, held_out=True)
             if reference:
                 meter.describe_tokens("kl", policy.log_probs(episodes) - reference.log_probs(episodes))

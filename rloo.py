@@ -47,14 +47,14 @@ class Args(OnlineFlags):
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
 
     # Later variants
-    epochs: Positive[int] = 1  # passes over a rollout
-    minibatches: Positive[int] = 1  # optimizer steps in each pass
+    epochs: Positive[int] = 1  # how many times each rollout is used
+    minibatches: Positive[int] = 1  # optimizer steps in each epoch
     clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
     truncation_penalty: NonNegative[float] = 0.0  # taken off the reward of a completion that did not finish
-    normalize_rewards: bool = False  # bring a step's scores to mean 0 and deviation 1
+    normalize_rewards: bool = False  # bring a step's scores to mean 0 and std 1
     reward_clip: Positive[float | None] = None  # then clip the scores to plus or minus this
-    normalize_advantages: bool = False  # bring a step's advantages to mean 0 and deviation 1
+    normalize_advantages: bool = False  # bring a step's advantages to mean 0 and std 1
 
     # Sampling
     prompts_per_step: Positive[int] = 8  # over all ranks
@@ -68,11 +68,11 @@ class Args(OnlineFlags):
 
     # Training
     steps: NonNegative[int] = 30  # rollouts in the whole run; 0 only evaluates
-    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak rate
+    learning_rate: NonNegative[float] = 1e-5  # AdamW's peak learning rate
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: NonNegative[int] = 0  # steps over which the rate rises to its peak
-    adam_betas: Betas = (0.9, 0.999)  # the decay of AdamW's two averages
-    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled decay
+    warmup_steps: NonNegative[int] = 0  # steps over which the learning rate rises to its peak
+    adam_betas: Betas = (0.9, 0.999)  # AdamW's beta1 and beta2
+    weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled weight decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
@@ -103,7 +103,7 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
         logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # together: one wait for the device
+        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # one copy from the device
         for episode, (token, logp) in zip(live, drawn, strict=True):
             episode.append(int(token), logp)
             episode.finished = policy.tokenizer.stops(episode)
@@ -132,12 +132,12 @@ def group_rewards(episodes: Sequence[Episode], args: Args) -> Tensor:
 
 
 def varies(rewards: Tensor) -> Tensor:
-    """[P] whether a group's scores differ. Its deviation cannot tell: three times 0.1 has one of 1e-17."""
+    """[P] whether a group's scores differ. Do not test std > 0: rounding gives [0.1, 0.1, 0.1] a std of 1e-17."""
     return rewards.nan_to_num(-math.inf).amax(dim=1) > rewards.nan_to_num(math.inf).amin(dim=1)
 
 
 def leave_one_out(rewards: Tensor, normalize: bool = False) -> Tensor:
-    """[P, G] each reward against the others for its prompt. Unscored completions count for nothing and get 0."""
+    """[P, G] each reward against the others for its prompt. Unscored completions are ignored and get 0."""
     others = rewards.nansum(dim=1, keepdim=True) - rewards  # [P, G]
     # A baseline that leaves the sample out is independent of it, so the gradient stays unbiased.
     advantages = rewards - others / (rewards.isfinite().sum(dim=1, keepdim=True) - 1)
@@ -161,9 +161,9 @@ def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], a
     owner = token_owners(episodes)  # [N]
     tokens = {"owner": owner.to(ranks.device())}
     if args.epochs * args.minibatches > 1 or reference:
-        tokens["old_logp"] = policy.log_probs(episodes)  # afresh: the sampler's differ by rounding
+        tokens["old_logp"] = policy.log_probs(episodes)  # computed again: the sampler's differ by rounding
 
-    scores = shape_scores(group_rewards(episodes, args), args)  # [P, G]
+    scores = shape_scores(group_rewards(episodes, args), args)  # [P, G], by default the rewards as they are
     kl_rewards = torch.zeros_like(scores)
     if reference:  # k1, summed over the completion. It is part of the reward, so it has no gradient.
         kl = (tokens["old_logp"] - reference.log_probs(episodes)).double().cpu()  # [N]
@@ -194,7 +194,7 @@ def rloo_loss(
     """One micro-batch's share of the loss. Every tensor is [n]; `owner` numbers each token's completion."""
     # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
     log_ratio = logp - (logp.detach() if old_logp is None else old_logp)
-    # One ratio a completion, the product of its tokens'. From here on, tensors have one entry a completion.
+    # A completion's ratio is the product of its tokens' ratios. From here on, tensors have one entry for each.
     _, completion, lengths = owner.unique_consecutive(return_inverse=True, return_counts=True)
     log_ratio = logp.new_zeros(len(lengths)).index_add(0, completion, log_ratio)
     last = lengths.cumsum(0) - 1
@@ -203,7 +203,7 @@ def rloo_loss(
 
     plain = ratio * advantage
     bounded = ratio.clamp(1 - args.clip_low, 1 + args.clip_high) * advantage
-    clipped = bounded < plain  # no gain from moving further than the clip
+    clipped = bounded < plain  # past the clip in the good direction, the gradient is 0
     loss = -torch.where(clipped, bounded, plain)
     return (weight * loss).sum(), {"ratio": ratio, "clip_fraction": clipped, "approx_kl": log_ratio.square() / 2}
 
@@ -212,7 +212,7 @@ def rloo_loss(
 
 
 def standardize(values: Tensor) -> Tensor:
-    """Bring the values to mean 0 and deviation 1. NaN counts for nothing and stays NaN."""
+    """Bring the values to mean 0 and std 1. NaN is ignored and stays NaN."""
     if not varies(values.view(1, -1)):
         return values * 0
     known = values[values.isfinite()]
@@ -245,9 +245,9 @@ def wrap(policy: Policy, others: Sequence[Scorer | None], args: Args) -> nn.Modu
         model.to(ranks.device())
     if ranks.world_size() == 1:
         return policy
-    for weight in policy.parameters():  # DDP makes these views of its buckets, so no pass allocates its own
+    for weight in policy.parameters():  # DDP turns these into views of its buckets, so there is no second copy
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    # Looking for unused parameters also fixes the order of DDP's sums, which an exact resume needs.
+    # find_unused_parameters also keeps DDP's sums in one order, which an exact resume needs.
     return DDP(policy, find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
@@ -291,16 +291,16 @@ def update(
     step: int,
 ) -> None:
     owner = token_owners(experience.episodes)
-    groups = len(experience.episodes) // args.group_size  # with any that were added to the rollout
+    groups = len(experience.episodes) // args.group_size  # a fork may have added groups
     for minibatch in minibatches(replace(args, prompts_per_step=groups), step):
-        # The weights count the whole minibatch, so how it is split over passes and ranks cannot matter.
+        # The weights count the whole minibatch, so its split over micro-batches and ranks cannot matter.
         weights = torch.zeros_like(experience.lengths)
         weights[minibatch] = loss_weights(experience.lengths[minibatch], args)
         tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
         batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
         for batch in batches:
             inputs = {name: flat[batch.index] for name, flat in tokens.items()}
-            # DDP exchanges gradients only after the last pass.
+            # DDP exchanges gradients only after the last micro-batch.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
                 logp, entropy = model(batch)
                 loss, stats = rloo_loss(logp, args, **inputs)  # adding a term? See SKIP_ZERO_ADVANTAGE
@@ -315,10 +315,10 @@ def update(
 
 
 def report(scores: Tensor, kl_rewards: Tensor, advantages: Tensor, meter: Meter) -> None:
-    figures = {"score": scores, "kl_reward": kl_rewards, "total_reward": scores + kl_rewards, "advantage": advantages}
-    for name, values in figures.items():
+    metrics = {"score": scores, "kl_reward": kl_rewards, "total_reward": scores + kl_rewards, "advantage": advantages}
+    for name, values in metrics.items():
         meter.spread(name, values)
-    meter.set({"constant_groups": (~varies(scores)).double().mean(), "ratio": 1.0})  # until a token is trained
+    meter.set({"constant_groups": (~varies(scores)).double().mean(), "ratio": 1.0})  # `update` replaces the ratio
     meter.idle = not advantages.any()
     if SKIP_ZERO_ADVANTAGE and not advantages.all():
         meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
@@ -327,15 +327,8 @@ def report(scores: Tensor, kl_rewards: Tensor, advantages: Tensor, meter: Meter)
 def evaluate(policy: Policy, reference: Scorer | None, task: Task, args: Args, meter: Meter) -> None:
     """Completions for each held-out prompt, from the same random numbers every time."""
     if task.held_out:
-        own = replace(
-            args,
-            group_size=args.eval_samples,
-            max_new_tokens=args.eval_max_new_tokens or args.max_new_tokens,
-            temperature=args.eval_temperature or args.temperature,
-            top_k=1 if args.eval_greedy or args.eval_temperature == 0 else args.top_k,
-        )
         with meter.time("eval"):
-            episodes = rollout(policy, task, task.held_out, own, Meter(), step=0)
+            episodes = rollout(policy, task, task.held_out, args.for_evaluation(), Meter(), step=0)
             meter.describe(episodes, held_out=True)
             if reference:
                 meter.describe_tokens("kl", policy.log_probs(episodes) - reference.log_probs(episodes))

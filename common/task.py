@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from common import ranks
 from common.chat.environment import Environment, environment_class
@@ -52,6 +52,16 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
 
     def default_max_new_tokens(self) -> int:
         return builtin_tasks.default_max_new_tokens(self.dataset)
+
+    def for_evaluation(self: Any) -> Any:
+        """A copy of a script's flags, with the --eval-... flags in the place of its sampling flags."""
+        return replace(
+            self,
+            group_size=self.eval_samples,
+            max_new_tokens=self.eval_max_new_tokens or self.max_new_tokens,
+            temperature=self.eval_temperature or self.temperature,
+            top_k=1 if self.eval_greedy or self.eval_temperature == 0 else self.top_k,
+        )
 
     def check(self) -> None:
         super().check()

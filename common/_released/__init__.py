@@ -126,7 +126,8 @@ def _fields_or_json(name: str, value: Any) -> dict[str, Any]:
 
 def lend_later_flags(flags: type) -> None:
     """A fork may hand a copy of a released `Args` to the functions of today's scripts, which read these as well."""
-    later = {"tis_cap": None, "eval_samples": 1, "eval_temperature": None, "eval_max_new_tokens": None}
+    later: dict[str, Any] = {"tis_cap": None, "eval_samples": 1, "eval_temperature": None, "eval_max_new_tokens": None}
+    later["for_evaluation"] = OnlineFlags.for_evaluation
     for name, value in (later | {"most_turns": property(lambda args: args.max_turns if args.env else 1)}).items():
         if not hasattr(flags, name):
             setattr(flags, name, value)
