@@ -22,6 +22,7 @@ ORDINARY = [
 ]
 
 
+@pytest.mark.slow
 def test_neither_guard_fires_in_an_ordinary_run(small):
     runs = [small("grpo", name, kl_coef=0.0, save_every=0, **options) for name, options in ORDINARY]
     printed = on_ranks(2, *(partial(train, "grpo", **flags) for flags in runs))

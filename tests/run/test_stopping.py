@@ -136,6 +136,7 @@ def test_a_reference_that_has_moved_is_not_saved_as_the_step_before(judged, stop
     assert_same_run(train("moves_first", **flags), unbroken, 3)
 
 
+@pytest.mark.slow
 def test_one_ranks_error_saves_a_sharded_reference_that_any_ranks_can_load(judged, moving):
     script, flags = moving("moves_last", "if run.evaluation_due(step)"), judged(steps=3, parallel="fsdp")
     main = partial(as_main, [script, *command("grpo", **flags)[1:]])
