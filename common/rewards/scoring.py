@@ -88,6 +88,21 @@ def _per_token(name: str, item: Any, length: int) -> list[float]:
     return [_number(name, value) for value in item]
 
 
+def _add(reward: Reward, result: Any, episodes: Sequence[Episode]) -> None:
+    shape = f"{len(result)} values" if isinstance(result, list | tuple) else brief(result, 80)
+    fits = isinstance(result, list | tuple) and len(result) == len(episodes)
+    require(
+        fits,
+        f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return one for each.",
+    )
+    for episode, item in zip(episodes, result, strict=True):
+        tokens = _per_token(reward.name, item, episode.length)
+        episode.scores[reward.name] = math.fsum(tokens)
+        if not math.isnan(episode.scores[reward.name]):
+            episode.token_rewards = [a + reward.weight * b for a, b in zip(episode.token_rewards, tokens, strict=True)]
+            episode.reward = math.fsum(episode.token_rewards)
+
+
 class Rewards:
     def __init__(
         self,
@@ -204,18 +219,8 @@ class Rewards:
             if texts and isinstance(error.__cause__, TypeError | AttributeError) and "str" in str(error.__cause__):
                 error.args = (f"{error}. If it was written for messages, pass --conversational: these rows are text.",)
             raise
-        for reward, result in zip(self.rewards, map(_plain, results), strict=True):
-            shape = f"{len(result)} values" if isinstance(result, list | tuple) else brief(result, 80)
-            fits = isinstance(result, list | tuple) and len(result) == len(episodes)
-            require(
-                fits,
-                f"The reward {reward.name} returned {shape} for {len(episodes)} completions. Return one for each.",
-            )
-            for episode, item in zip(episodes, result, strict=True):
-                tokens = _per_token(reward.name, item, episode.length)
-                episode.scores[reward.name] = math.fsum(tokens)
-                if not math.isnan(episode.scores[reward.name]):
-                    episode.token_rewards = [
-                        a + reward.weight * b for a, b in zip(episode.token_rewards, tokens, strict=True)
-                    ]
-                    episode.reward = math.fsum(episode.token_rewards)
+        try:
+            for reward, result in zip(self.rewards, map(_plain, results), strict=True):
+                _add(reward, result, episodes)
+        except UserError as error:  # like an exception in the function, this must not lose the finished steps
+            raise UserCodeError(str(error)) from None
