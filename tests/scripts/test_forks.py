@@ -5,13 +5,16 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import torch
-from support import DIGITS, ROOT, assert_same_gradient, assert_same_run, function
+from processes import on_ranks
+from support import DIGITS, ROOT, assert_naive_gradient, assert_same_gradient, assert_same_run, function
 
-from benchmark.runs import gradient, metrics, train
-from common import launch
+from benchmark import naive, tiny
+from benchmark.runs import gradient, metrics, rollouts, tensors, train, weights
+from common import launch, ranks
 from common.errors import UserError
 
 SECTION = r"^## ([^\n]*), from (\w+)\.py$.*?```diff\n(.*?)```"
@@ -51,7 +54,8 @@ def resumed(name, flags, unbroken):
 
 
 def test_the_guide_has_the_diffs_that_are_tested_here():
-    assert list(GUIDE) == ["ReMax", "An entropy bonus", "Replay", "Adafactor", "SAPO"]
+    assert list(GUIDE)[:5] == ["ReMax", "An entropy bonus", "Replay", "Adafactor", "SAPO"]
+    assert list(GUIDE)[5:] == ["A moving reference", "An exact KL", "Sampling in stages"]
 
 
 def test_remax_differs_and_learns(small, fork):
@@ -95,13 +99,84 @@ def test_sapo_is_grpo_until_a_rollout_is_reused(small, fork, epochs):
     assert distance(sapo, plain, 1) < 1e-5 if epochs == 1 else distance(sapo, plain, 1) > 0.01
 
 
+def on_any_ranks_and_across_a_resume(name, small, **options):
+    """The flags of a run on one rank, which runs on two ranks and resumed runs have matched."""
+    flags = small("grpo", **options)
+    alone = train(name, **flags)
+    assert_same_run(resumed(name, small("grpo", **options), alone), alone, 2)
+    split = [small("grpo", **options, parallel=mode) for mode in ("ddp", "fsdp")]
+    again = small("grpo", **options, parallel="fsdp", resume=True)
+    resume = partial(resumed_on_ranks, name, again, split[1]["output_dir"])
+    printed = on_ranks(2, *(partial(train, name, **values) for values in split), resume)
+    assert not re.search("Warning: (?!the reward varied)", printed)
+    assert_same_run(again["output_dir"], split[1]["output_dir"], 2)
+    for folder in (values["output_dir"] for values in split):
+        assert rollouts(folder) == rollouts(alone) and distance(folder, alone, 2) < 2e-3
+    return flags
+
+
+def resumed_on_ranks(name, flags, unbroken):
+    if ranks.rank() == 0:
+        shutil.copytree(unbroken, flags["output_dir"], ignore=shutil.ignore_patterns("step-000002"))
+    ranks.barrier()
+    train(name, **flags)
+
+
+@pytest.mark.slow
+def test_a_moving_reference_is_the_average_of_the_policies(small, fork, tmp_path):
+    start = tiny.build("llama", tmp_path / "start", dtype=torch.bfloat16)
+    flags = on_any_ranks_and_across_a_resume(fork(*GUIDE["A moving reference"]), small, model=start, reference_mix=0.5)
+    mixed, trained = naive.load(start).float(), weights(flags["output_dir"], 1)
+    for name, weight in mixed.named_parameters(prefix="model"):
+        weight.data = (weight.data + trained[name]) / 2
+    mixed.save_pretrained(tmp_path / "mixed")
+    assert_naive_gradient("grpo", flags | {"reference": str(tmp_path / "mixed")})
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
+def test_a_moving_reference_keeps_small_updates_in_bfloat16(small, fork, options):
+    flags = small("grpo", precision="bfloat16", steps=1, learning_rate=1e-3, reference_mix=0.01, **options)
+    stored = tensors(train(fork(*GUIDE["A moving reference"]), **flags), 1)
+    name = next(key.removeprefix("weights/") for key in stored if re.search("weights/.*up_proj.(lora_B|weight)", key))
+    start = 0 if options else naive.load(flags["model"]).get_parameter(name.removeprefix("model."))
+    moved, trained = (stored[key] - start for key in (f"modules/reference/{name}", f"weights/{name}"))
+    torch.testing.assert_close(moved, trained / 100, rtol=0, atol=2e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
+def test_an_exact_kl_has_the_gradient_of_the_sum_over_the_vocabulary(small, fork, monkeypatch, options):
+    def forward(model, group, i, flags):
+        """The KL is computed here, and `k3` only hands it on."""
+        logp, hidden = plain_forward(model, group, i, flags)
+        logp.whole = (model.get_output_embeddings()(hidden) / flags["temperature"]).log_softmax(1)
+        return logp, hidden
+
+    flags = on_any_ranks_and_across_a_resume(fork(*GUIDE["An exact KL"]), small, kl_coef=3.0, **options)
+    plain_forward = naive.forward
+    monkeypatch.setattr(naive, "forward", forward)
+    monkeypatch.setattr(naive, "k3", lambda logp, ref: (logp.whole.exp() * (logp.whole - ref.whole)).sum(1))
+    assert_naive_gradient("grpo", flags)
+
+
+@pytest.mark.slow
+def test_stages_share_the_plain_runs_first_half_and_then_branch(small, fork):
+    flags = on_any_ranks_and_across_a_resume(fork(*GUIDE["Sampling in stages"]), small, max_new_tokens=6)
+    staged, plain = rollouts(flags["output_dir"], 1), rollouts(train("grpo", **small("grpo", max_new_tokens=6)), 1)
+    for ours, theirs in zip(staged, plain, strict=True):
+        assert {tuple(ids[:3]) for ids in ours["completion_ids"]} == {tuple(theirs["completion_ids"][0][:3])}
+    assert max(len({tuple(ids) for ids in group["completion_ids"]}) for group in staged) == 3
+    assert max(row["sampler_gap"] for row in metrics(flags["output_dir"])) < 1e-4
+    assert_naive_gradient("grpo", flags)
+
+
 QUANTILE = """\
-     experience = Experience(episodes, lengths, set(useful), tokens)
 +    read = torch.isin(owner, torch.tensor(useful))
 +    for flat in (*policy.read(episodes, useful), policy.log_probs(episodes, useful)):
 +        assert torch.equal(flat.isnan(), ~read)
 +    meter.set({"median": flat.quantile(0.5)})
 +    tokens["advantage"] *= flat >= flat.quantile(0.5)
+     if teacher or args.tis_cap:
 """
 
 
