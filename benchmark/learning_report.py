@@ -141,7 +141,7 @@ def report(folder: Path) -> None:
     for section in (arithmetic, untrained, sentiment):
         if found := variants(folder, section.__name__):
             section(folder, found)
-    header = ["Script", "Steps", "Held-out figure", "Before", "After"]
+    header = ["Script", "Steps", "Held-out metric", "Before", "After"]
     rows = [
         [*before_and_after("defaults", label, runs), spread([run["wall_seconds"] / 60 for run in runs], 1)]
         for label, runs in variants(folder, "defaults").items()

@@ -1,4 +1,4 @@
-"""The mechanics under the four scripts: speed, memory and file formats, and no algorithm.
+"""The mechanics under the four scripts: data, rewards, models and files, and no algorithm.
 
 To follow a step, read these four. docs/step.md walks through one.
 
@@ -7,13 +7,14 @@ To follow a step, read these four. docs/step.md walks through one.
     policy.py     episodes in, log-probabilities out
     ranks.py      the processes
 
-The rest serves them. A line imports only from the lines below it, and from those to its right.
+The rest serves them. A line imports only from the lines below it, and from the names to its right.
 
+    fast/                               all that only makes a run faster; reached only through _fast.py
     run/                                flags, command line, metrics, logs, checkpoints, export
     task.py  policy.py
-    rewards/  data/  sampling/          reward functions; files to prompts; seeded draws and the sampler
-    chat/  models/  kernels/            text to tokens and back; loading and passes; log-probs and attention
-    console.py  flags.py  episodes.py  lazy.py  ranks.py  interrupts.py  errors.py
+    data/  rewards/  sampling/          files to prompts; reward functions; seeded draws and the KV-cache loop
+    chat/  models/  kernels/            text to tokens and back; loading and batches; log-probabilities
+    console.py  flags.py  episodes.py  ranks.py  interrupts.py  errors.py
 
 Scripts and forks may use the files of this folder, and the names below. Whatever else the packages hold is private.
 """

@@ -22,20 +22,19 @@ def results(tmp_path):
 
 def test_the_stored_runs_are_not_made_again_and_give_the_manuals_tables(results, monkeypatch):
     monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a finished run was made again"))
-    learning.main(learning.Args(results=results))
+    learning.main(learning.Args(("defaults:grpo",), results=results))
     monkeypatch.setattr(parity, "train", learning.train)
     parity.main(parity.Args(results=results), results)
-    page, tables = (ROOT / "docs/learning.md").read_text(), list(results.glob("*.md"))
-    assert len(tables) == page.count("<!-- table:")
-    for table in tables:
-        assert f"<!-- table: {table.stem} -->\n{table.read_text()}<!-- end -->" in page
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    for name in ("parity", "defaults"):
+        assert f"<!-- table: {name} -->\n{(results / f'{name}.md').read_text()}<!-- end -->" in page
     assert {plot.name for plot in results.glob("*.png")} == {plot.name for plot in RESULTS.glob("*.png")}
 
 
 def test_stale_runs_are_refused_before_any_run(results, monkeypatch):
     monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a run started"))
-    monkeypatch.setitem(experiments.TEACHER, "steps", 3)
-    with pytest.raises(UserError, match="teacher.json has grpo with other flags"):
+    monkeypatch.setitem(experiments.EXPERIMENTS["defaults"]["grpo"].settings, "steps", 3)
+    with pytest.raises(UserError, match="defaults.json has grpo with other flags"):
         learning.main(learning.Args(results=results))
 
 
@@ -65,10 +64,10 @@ def test_the_time_to_the_goal_is_interpolated():
 
 
 def test_a_models_words_stay_inside_the_block_of_samples(results):
-    path = results / "learning/sentiment.json"
-    stored = json.loads(path.read_text())
-    stored["runs"]["untrained"]["samples"][0] = "\n```\n<!-- end -->"
-    path.write_text(json.dumps(stored))
+    text = {"perplexity": 9.0, "distinct_pairs": 1.0, "samples": ["\n```\n<!-- end -->"] * 2}
+    curves = dict.fromkeys(("eval/reward/mean", "eval/kl", "eval/length/mean"), [[0, 0.5], [6, 0.9]])
+    runs = {"untrained": text, "grpo 0": text | {"curves": curves}}
+    (results / "learning/sentiment.json").write_text(json.dumps({"machine": {}, "runs": runs}))
     learning_report.report(results)
     block = (results / "sentiment-samples.md").read_text()
     assert block.count("\n```") == 1 and "<!--" not in block
