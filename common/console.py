@@ -1,4 +1,4 @@
-"""Terminal output. Text from users and models is shown, never obeyed."""
+"""Terminal output. Control characters in text from users and models are escaped."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from common import ranks
 
-# Control characters, which can drive a terminal, direction overrides, and halves of surrogate pairs.
+# Control characters, text direction overrides and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -16,12 +16,12 @@ def printable(text: str) -> str:
 
 
 def code_block(text: str) -> str:
-    """Markdown that shows the text as it is. Unlike a fence, an indent cannot be closed from inside."""
+    """A Markdown code block. It is indented, because the text could close a ``` fence."""
     return "\n".join("    " + line for line in printable(text).split("\n"))
 
 
 def say(text: str) -> None:
-    """Print once for all ranks, above the progress bar."""
+    """Print on rank 0 only, above the progress bar."""
     if ranks.rank() == 0:
         encoding = sys.stdout.encoding or "utf-8"
         tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))

@@ -17,7 +17,7 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Begin the message of any error about a row with the row's place."""
+    """Prefix the message of any UserError with a location, such as a file and line."""
     try:
         yield
     except UserError as error:
@@ -41,4 +41,4 @@ def brief(value: object, limit: int = 200) -> str:
 
 
 class UserCodeError(UserError):
-    """The user's own function raised. Its traceback, the `__cause__` of this error, is shown as well."""
+    """The user's own function failed. If it raised, its traceback is the `__cause__`, and is shown as well."""

@@ -1,4 +1,4 @@
-"""A flag's type carries its range, and whether it may change when a run resumes. A plain type carries neither.
+"""Type annotations that give a flag a valid range, or forbid changing it on a resume. Plain types work too.
 
 temperature: Positive[float] = 1.0  # this comment is the flag's help
 seed: Fixed[NonNegative[int]] = 0
@@ -28,7 +28,7 @@ GroupSize = Annotated[Positive[int], Range(lambda x: x <= 2**16, "at most 65,536
 Seed = Annotated[NonNegative[int], Range(lambda x: x < 2**64, "below 2**64")]
 Probability = Annotated[Positive[AtMostOne[float]], Range(lambda x: x >= 1e-30, "at least 1e-30")]  # or it rounds to 0
 Betas = Annotated[tuple[float, float], Range(lambda pair: all(0 <= x < 1 for x in pair), "at least 0 and below 1")]
-Fixed = Annotated[T, "fixed"]  # a checkpoint means nothing under another value
+Fixed = Annotated[T, "fixed"]  # a resume is refused if the flag has changed
 
 
 def spelled(name: str) -> str:
@@ -36,7 +36,7 @@ def spelled(name: str) -> str:
 
 
 def _marks(flags: type) -> dict[str, tuple[Any, ...]]:
-    """A flag that a subclass declares again, for another default, keeps the marks that it had."""
+    """Each flag's annotations. A subclass that declares a flag again to change its default inherits them."""
     marks: dict[str, tuple[Any, ...]] = {}
     for kind in reversed(flags.__mro__):
         for name, hint in inspect.get_annotations(kind, eval_str=True).items():
@@ -59,5 +59,5 @@ def check_ranges(flags: type, values: Mapping[str, Any]) -> None:
 @dataclass(kw_only=True)
 class Flags:
     def check(self) -> None:
-        """Refuse values out of range. Subclasses add the combinations that cannot work."""
+        """Refuse values that are out of range. Subclasses also refuse invalid combinations of flags."""
         check_ranges(type(self), vars(self))

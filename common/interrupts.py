@@ -12,27 +12,27 @@ from typing import Any
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 received = 0  # the number of the first signal since `listen`
-allowed: Callable[[], bool] = bool  # whether the current step can be given up now; `Run.step` sets it
+allowed: Callable[[], bool] = bool  # whether the current step can be abandoned now; `Run.step` sets it
 _anywhere = False
 _original_handlers: dict[signal.Signals, Any] = {}
 
 
 class Interrupted(BaseException):
-    """`shared` says that the other ranks know. Until they do, this rank's only safe collective is `ranks.gather`."""
+    """`shared` is true if all ranks have raised it. Until then, the only safe collective is `ranks.gather`."""
 
     def __init__(self, shared: bool = False) -> None:
         self.shared = shared
 
 
 def check() -> None:
-    """Call it only where the ranks' next collective is `ranks.gather`."""
+    """Raise Interrupted if a signal has arrived. Call it only where the next collective is `ranks.gather`."""
     if received and allowed():
         raise Interrupted
 
 
 @contextmanager
 def anywhere() -> Iterator[None]:
-    """Let a signal interrupt any line of the code inside, which may never return."""
+    """Let a signal interrupt the enclosed code at any line. Use it for code that may hang."""
     global _anywhere
     check()
     before, _anywhere = _anywhere, True
@@ -40,11 +40,11 @@ def anywhere() -> Iterator[None]:
         yield
     finally:
         _anywhere = before
-    check()  # the code may have swallowed the interruption, and then its results cannot be trusted
+    check()  # the code may have caught Interrupted, and then its results cannot be trusted
 
 
 def _signal_again() -> None:
-    """Interrupted code may block again while it cleans up, as a thread pool does."""
+    """Repeat the signal, because interrupted code may block again during its cleanup, as a thread pool does."""
     time.sleep(1)
     if _anywhere:
         os.kill(os.getpid(), signal.SIGTERM)
@@ -77,7 +77,7 @@ def stop_listening() -> None:
 
 @cache
 def _protect_children() -> None:
-    """A process that a reward forks gets the original handlers back. Signals are blocked until it has them."""
+    """Restore the original signal handlers in forked child processes. Signals are blocked during the fork."""
     block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, SIGNALS)
     unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, SIGNALS)
     os.register_at_fork(after_in_child=stop_listening)

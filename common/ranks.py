@@ -1,4 +1,4 @@
-"""The processes of a run. Without a process group, every function here acts as on a single rank."""
+"""The ranks (processes) of a run. Without a process group, every function here acts as on a single rank."""
 
 import os
 import time
@@ -18,12 +18,12 @@ from common.errors import require
 from common.interrupts import Interrupted
 
 T = TypeVar("T")
-# Ranks wait for the slowest sampler, which can take longer than NCCL's ten minutes.
+# Ranks wait for the slowest one to finish sampling. That can exceed NCCL's default timeout of ten minutes.
 TIMEOUT = timedelta(hours=2)
 
 REHEARSAL = os.environ.get("PLAINRL_REHEARSAL") == "1"  # the CPU takes the CUDA branches: see fast/rehearsal.py
 REHEARSAL_DEVICE = torch.device("cpu", 0)
-if REHEARSAL:  # Triton reads its switch when transformers imports it, which is after this module
+if REHEARSAL:  # Triton reads TRITON_INTERPRET when transformers imports it, after this module
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -36,10 +36,10 @@ def store() -> dist.Store:
 
 
 def _fresh_prefix(shared: dist.Store, rank: int, ranks: int) -> str:
-    """Agree on keys that no earlier attempt has used.
+    """Agree on a key prefix that was not used before a restart.
 
-    torchrun keeps its store across restarts, and the dead workers' addresses with it. Its count of restarts
-    cannot serve, since each node keeps its own.
+    torchrun keeps its store across restarts, so the store still holds the addresses of dead workers.
+    The restart count cannot be the prefix, because each node has its own count.
     """
     mine = uuid.uuid4().hex
     if rank:
@@ -48,7 +48,7 @@ def _fresh_prefix(shared: dist.Store, rank: int, ranks: int) -> str:
         shared.set(f"{prefix}/heard/{rank}", "yes")
         return prefix
     for other in range(1, ranks):
-        while not shared.check([f"{mine}/heard/{other}"]):  # the question on record may be a dead worker's
+        while not shared.check([f"{mine}/heard/{other}"]):  # the stored question may come from a dead worker
             shared.set(f"answer/{shared.get(f'question/{other}').decode()}", mine)
             time.sleep(0.002)
     return mine
@@ -86,7 +86,7 @@ def device() -> torch.device:
 
 
 def platform(where: torch.device | None = None) -> str:
-    """Whose branches to take, "cuda" or "cpu", on this rank's device or the one given."""
+    """Which code branches to take, "cuda" or "cpu", for the given device or else this rank's device."""
     return "cuda" if REHEARSAL else (where or device()).type
 
 
@@ -98,7 +98,7 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 
 def mesh(shard_size: int | None = None) -> DeviceMesh:
-    """All ranks as one group of shards, or as replicas of `shard_size` consecutive ranks."""
+    """FSDP's device mesh: shard over all ranks, or shard over `shard_size` consecutive ranks and replicate."""
     if shard_size in (None, world_size()):
         return init_device_mesh(device().type, (world_size(),))
     assert shard_size is not None

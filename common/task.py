@@ -1,4 +1,4 @@
-"""What an online script trains on: prompts, their rewards, and perhaps an environment."""
+"""What an online script trains on: prompts, reward functions and an optional environment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,21 +21,21 @@ from common.rewards.scoring import Rewards
 
 @dataclass(kw_only=True)
 class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's --precision
-    answer_column: str | None = None  # dotted path of the gold answer
-    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; by default the task's
-    reward_weights: tuple[float, ...] = ()  # one for each reward; by default all 1
-    conversational: bool = False  # rewards get messages even where a row's prompt is text
+    answer_column: str | None = None  # the column of the gold answer, or a dotted path such as meta.gold
+    reward: tuple[str, ...] = ()  # built-in names, file.py:function or model:ID[:LABEL]; the default is the task's
+    reward_weights: tuple[float, ...] = ()  # one weight for each reward; by default all are 1
+    conversational: bool = False  # pass message lists to reward functions, even if a row's prompt is text
     tools: tuple[str, ...] = ()  # file.py:function for each tool that the policy may call
-    env: str | None = None  # file.py:Class whose methods are tools, or file.py:function that answers each turn
-    max_turns: Positive[int] = 4  # the most turns of the policy, with tools or an environment
+    env: str | None = None  # file.py:Class whose methods are tools, or file.py:function that replies to each turn
+    max_turns: Positive[int] = 4  # maximum number of assistant turns, with --tools or --env
     stop: tuple[str, ...] = ()  # strings that end a completion, as the stop tokens do
     eval_samples: GroupSize = 1  # completions for each held-out prompt
-    eval_temperature: NonNegative[float | None] = None  # by default training's; 0 takes the likeliest tokens
-    eval_max_new_tokens: Positive[int | None] = None  # by default training's
+    eval_temperature: NonNegative[float | None] = None  # by default --temperature; 0 is greedy decoding
+    eval_max_new_tokens: Positive[int | None] = None  # by default --max-new-tokens
 
     def __post_init__(self) -> None:
         if self.eval_dataset and self.dataset == DataFlags.dataset and getattr(self, "steps", None) == 0:
-            self.dataset = self.eval_dataset  # or the default task would lend it its reward and its length
+            self.dataset = self.eval_dataset  # so that the default reward and length follow the evaluation data
         self.reward = self.reward or (("none",) if self._env_rewards else builtin_tasks.default_reward(self.dataset))
 
     @property
@@ -54,7 +54,7 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
         return builtin_tasks.default_max_new_tokens(self.dataset)
 
     def for_evaluation(self: Any) -> Any:
-        """A copy of a script's flags, with the --eval-... flags in the place of its sampling flags."""
+        """A copy of a script's flags, in which the --eval-... flags replace the sampling flags."""
         return replace(
             self,
             group_size=self.eval_samples,
@@ -76,7 +76,7 @@ class TaskFlags(PolicyFlags, DataFlags):  # a reward model follows the policy's 
 
 
 class Task:
-    """The flags of the same names describe the arguments."""
+    """Training prompts, held-out prompts and their rewards. Each argument is the flag of the same name."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Task:
         multi_turn = bool(env or tools)
         self.tokenizer, self.steps = form.tokenizer, steps
         turns, eval_tokens = max_turns if multi_turn else 1, eval_max_new_tokens or max_new_tokens
-        self.max_tokens = max_new_tokens * turns  # the most that the policy can choose
+        self.max_tokens = max_new_tokens * turns  # the most tokens that the policy samples in an episode
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
         self.rewards.turns = turns
         self.environment = None
@@ -164,22 +164,22 @@ class Task:
         )
 
     def next_prompts(self, count: int) -> list[Prompt]:
-        self.order.size = len(self.train)  # a checkpoint of an earlier release may have kept other rows
+        self.order.size = len(self.train)  # an old checkpoint may have restored another number of rows
         self.rewards.epoch = self.order.position / self.order.size
         return [self.train[i] for i in self.order.take(count)]
 
     def begin(self, episodes: list[Episode]) -> list[Episode]:
-        """Reset an environment class for each episode, which may add to its prompt."""
+        """Create and reset an environment instance for each episode. `reset` may add text to the prompt."""
         if self.environment and self.environment.kind:
             for episode, text in zip(episodes, self.environment.reset(episodes), strict=True):
                 with located(f"{self.environment.name} cannot begin with what `reset` returned"):
                     episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
                     require(self.environment.has_room(episode, 0), "the model's context would have no room for a reply")
-            ranks.gather([])  # if a signal ended a reset, all ranks must learn of it before they share any weights
+            ranks.gather([])  # if a signal interrupted a reset, all ranks must know before they gather weights
         return episodes
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Close the turn just sampled. Returns the episodes that get another: none, without an environment."""
+        """Record the turn just sampled, and run tools or the environment. Returns the episodes that continue."""
         for episode in episodes:
             self.tokenizer.close_turn(episode)
         return self.environment.respond(episodes) if self.environment else []
@@ -189,6 +189,6 @@ class Task:
 
 
 def new_episodes(prompts: Sequence[Prompt], group_size: int, seed: tuple[int, ...]) -> list[Episode]:
-    """This rank's share of the groups. An episode's seed depends on its place in the whole step alone."""
+    """This rank's share of the groups. An episode's seed depends on its index in the step, and not on the rank."""
     mine = ranks.share(list(enumerate(prompts)))
     return [Episode(prompt, (*seed, p, g)) for p, prompt in mine for g in range(group_size)]

@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, its template, and environments."""
+"""Tokenization, chat templates, tools and environments."""

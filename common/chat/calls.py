@@ -1,4 +1,4 @@
-"""Read the tool calls in a reply. They are parsed, never evaluated, and one that does not parse is plain text."""
+"""Parse the tool calls in a reply. They are never passed to `eval`. A call that does not parse is plain text."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from common.chat.messages import is_shallow
 
 Call = dict[str, Any]
 Schemas = list[dict[str, Any]]
-FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates write them
+FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # chat templates write Python's names
 MAX_DEPTH = 32
 
 
@@ -26,13 +26,13 @@ def _json(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
 
 def _named_json(match: re.Match[str], schemas: Schemas) -> tuple[Any, Any]:
     call = {key: value for key, value in dict(json.loads(match["body"])).items() if value is not None}
-    if len(call) == 1 and call["name"] in _parameters(schemas):  # a reply may be other JSON that has a name
+    if len(call) == 1 and call["name"] in _parameters(schemas):  # other JSON may have a "name" too
         return call["name"], {}
     return call["name"], call.get("arguments", call.get("parameters"))
 
 
 def _gemma(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
-    """JSON, but for bare keys and a token in the place of quotes."""
+    """Gemma writes JSON with unquoted keys, and with a special token instead of each quote."""
     pieces = match["body"].split('<|"|>')
     pieces[0::2] = [re.sub(r"([{,]\s*)([^\s{}\[\],:]+)\s*:", r'\1"\2":', piece) for piece in pieces[0::2]]
     pieces[0::2] = [re.sub(r"(?<=[:,\[])None\b", "null", piece) for piece in pieces[0::2]]
@@ -41,7 +41,7 @@ def _gemma(match: re.Match[str], _: Schemas) -> tuple[Any, Any]:
 
 
 def _xml(match: re.Match[str], schemas: Schemas) -> tuple[Any, Any]:
-    """Every value is bare text. It is read as JSON, unless it is not JSON or the parameter takes text."""
+    """Values have no quotes. Each is parsed as JSON, unless that fails or the parameter's type is string."""
     parameters = _parameters(schemas).get(match["name"], {})
     arguments = dict(re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", match["body"], re.S))
     for name, text in arguments.items():
@@ -76,7 +76,7 @@ class Syntax(NamedTuple):
         return calls, rest.rstrip() if calls else text
 
 
-# A model's is the first that reads back a call which its template has written.
+# A model uses the first syntax that can parse a call written by its own chat template.
 SYNTAXES = {
     "Qwen2.5, Qwen3, Hermes": Syntax(r"<tool_call>(?P<body>.*?)</tool_call>", _named_json),
     "Qwen3.5, Qwen3-Coder, Nemotron": Syntax(

@@ -1,7 +1,7 @@
-"""Keep text as text. A control token that is typed in a row, or returned by a tool, must not become that token.
+"""Tokenize a control token such as <|im_end|> as plain text, if it occurs in a data row or a tool's result.
 
-`escape` breaks each one with a character that Unicode reserves for such use. The template passes that on, and a copy of
-the tokenizer deletes it after looking for control tokens and before reading the rest.
+`escape` inserts BREAK, a Unicode noncharacter, between the token's characters. The chat template keeps it. A copy of
+the tokenizer first matches the real control tokens, then deletes each BREAK, and then tokenizes the rest.
 """
 
 import copy
@@ -15,7 +15,7 @@ from tokenizers import AddedToken, normalizers
 from common.errors import require
 
 BREAK = "\ufdd0"
-# These cannot begin or end a turn. They are tokens wherever they are typed, and rewards see them.
+# These tags cannot begin or end a turn. They are never escaped, and rewards see them.
 TAGS = re.compile(r"</?(think|thinking|reasoning|answer)>")
 
 
@@ -25,7 +25,7 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
 
 class ControlTokens:
     def __init__(self, tokenizer: Any, template: str, sample_text: str) -> None:
-        """Some families do not mark as special what they write in `sample_text`, or around a tool's result."""
+        """Not all control tokens are marked special. So we also look in `sample_text`, a rendered conversation."""
         self.tokenizer = tokenizer
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
         added = {text: token for text, token in added.items() if not TAGS.fullmatch(text)}
@@ -37,7 +37,7 @@ class ControlTokens:
         self._texts = special | marks
 
     def escape(self, value: Any, result: bool = False) -> Any:
-        """Text, or anything of JSON's shapes. `result` is for what a tool returned."""
+        """Escape the strings in a JSON-like value. Set `result` if the value is a tool's result."""
         if isinstance(value, dict):
             return {self.escape(key, result): self.escape(item, result) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -48,7 +48,7 @@ class ControlTokens:
 
     @cached_property
     def speller(self) -> Any:
-        """The tokenizer for text that holds a BREAK."""
+        """A copy of the tokenizer for escaped text. Its normalizer deletes each BREAK."""
         speller = copy.deepcopy(self.tokenizer)
         backend = getattr(speller, "backend_tokenizer", None)
         require(backend, "the text holds a control token, which this model's tokenizer cannot spell out")
@@ -56,7 +56,7 @@ class ControlTokens:
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
         for token in backend.get_added_tokens_decoder().values():
-            if token.normalized and token.content in self._texts:  # it would be looked for after the deletion
+            if token.normalized and token.content in self._texts:  # it would match again once BREAK is deleted
                 flags = {name: getattr(token, name) for name in ("special", "lstrip", "rstrip")}
                 backend.add_tokens([AddedToken(token.content, normalized=False, **flags)])
         return speller
@@ -64,7 +64,7 @@ class ControlTokens:
     def spell(self, text: str) -> list[int]:
         ids = self.speller(text, add_special_tokens=False, verbose=False)["input_ids"]
         for token in self._texts - {self.tokenizer.unk_token}:
-            if BREAK.join(token) in text:  # a unigram model may have it as an ordinary piece too
+            if BREAK.join(token) in text:  # a unigram tokenizer may also have it as an ordinary piece
                 same = ids.count(self.tokenizer.convert_tokens_to_ids(token)) <= text.count(token)
                 require(same, f"the text holds the control token {token}, which this tokenizer cannot spell out")
         return ids

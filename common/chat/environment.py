@@ -1,4 +1,4 @@
-"""Multi-turn episodes. Tools answer the policy's calls, and a user's function answers its other turns.
+"""Multi-turn episodes. Tools reply to the policy's tool calls, and the --env function replies to its other turns.
 
 Tools and environment classes follow TRL's definitions.
 """
@@ -32,7 +32,7 @@ def environment_class(spec: str | None) -> Any:
 
 
 def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
-    """Found on the class, so that no property is read."""
+    """The instance's tools. They are looked up on its class, so that no property is evaluated."""
     members = inspect.getmembers(type(instance), lambda member: inspect.isfunction(member) or inspect.ismethod(member))
     public = [name for name, _ in members if name[0] != "_" and name not in ("reset", "get_reward")]
     return {name: getattr(instance, name) for name in public}
@@ -41,7 +41,7 @@ def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return get_json_schema(function)
-    except Exception as error:  # transformers has several, with no common base
+    except Exception as error:  # transformers raises several types, with no common base class
         name = getattr(function, "__name__", function)
         raise UserError(f"The tool {name} needs type hints and a Google-style docstring: {brief(error)}") from None
 
@@ -83,7 +83,7 @@ class Environment:
         self.function: Any = load_function(spec) if spec and not self.kind else None
         self.tokenizer, self.max_turns, self.max_new_tokens = tokenizer, max_turns, max_new_tokens
         self.eval_tokens = eval_tokens or max_new_tokens
-        self._instances: dict[tuple[int, ...], Any] = {}  # of the class, by the episodes' seeds
+        self._instances: dict[tuple[int, ...], Any] = {}  # one for each episode, keyed by its seed
         self._reported: set[str] = set()  # the tools whose traceback has been shown
 
         functions = [*map(load_function, tools)]
@@ -93,7 +93,7 @@ class Environment:
         self.schemas = [*map(_schema, functions)]
         names = [schema["function"]["name"] for schema in self.schemas]
         require(len(set(names)) == len(names), f"Two tools have the same name: {', '.join(names)}.")
-        self._tools = dict(zip(names, functions, strict=True))  # an episode's own methods replace these methods
+        self._tools = dict(zip(names, functions, strict=True))  # each episode overrides the methods with its own
 
     def reset(self, episodes: Sequence[Episode]) -> list[str | None]:
         """Give each episode a new instance of the class. Returns the text that each adds to its prompt."""
@@ -111,7 +111,7 @@ class Environment:
         return [self._instances.get(episode.seed) for episode in episodes]
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Add the answer to each finished turn. Returns the episodes that go on."""
+        """Append the tools' or the environment's reply to each finished turn. Returns the episodes that continue."""
         waiting = [
             e for e in episodes if e.finished and sum(m["role"] == "assistant" for m in e.turns) < self.max_turns
         ]
@@ -138,13 +138,13 @@ class Environment:
             if failed:
                 self._report(call["name"], result)
                 result = {"error": str(result)}
-            # The model can put half of a surrogate pair into a call, and a tool may hand it back.
+            # The model can write a lone surrogate in a call, and a tool may return it.
             text = str(result).encode(errors="replace").decode()
             answers.setdefault(id(episode), []).append({"role": "tool", "name": call["name"], "content": text})
         return answers
 
     def _report(self, name: str, error: Exception) -> None:
-        """Show a tool's first traceback. A wrong name or wrong arguments never enter the tool, and have none."""
+        """Print a tool's first traceback. A call with a wrong name or wrong arguments has no traceback."""
         frames = error.__traceback__ and error.__traceback__.tb_next
         if frames and name not in self._reported:
             self._reported.add(name)
@@ -153,19 +153,19 @@ class Environment:
             print(printable(f"{notice}\n{text}"), file=sys.stderr, flush=True)
 
     def has_room(self, episode: Episode, more: int) -> bool:
-        """For `more` tokens and a whole turn."""
+        """Whether the context has room for `more` tokens and then a turn of the maximum length."""
         turn = self.eval_tokens if episode.prompt.held_out else self.max_new_tokens
         return len(episode.sequence) + more + turn <= self.tokenizer.source.context
 
     def _extend(self, episode: Episode, result: Any) -> bool:
-        """Whether there was room for the answer and another turn."""
+        """Append the environment's reply. Returns False if the context has no room for it and another turn."""
         with located(f"{self.name} returned something wrong"):
             messages = as_messages(as_content(result))
             valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
             require(valid, "return None, or text messages that are not the assistant's")
         size = sum(len(message["content"]) for message in messages)
         episode.finished = False
-        if size > MAX_ANSWER_CHARS and not self.function:  # like any result that does not fit, but quickly
+        if size > MAX_ANSWER_CHARS and not self.function:  # it cannot fit, so do not tokenize it
             return False
         with located(f"{self.name} gave an answer that the model cannot be shown"):
             require(size <= MAX_ANSWER_CHARS, f"it has {size:,} characters, and at most {MAX_ANSWER_CHARS:,} fit")

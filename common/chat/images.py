@@ -1,4 +1,4 @@
-"""An image-text model's processor. It is loaded only once an image is met, since some need torchvision."""
+"""An image-text model's processor. It is loaded only for the first image, since some need torchvision."""
 
 import io
 import json
@@ -26,7 +26,7 @@ def processor_template(source: Source) -> str | None:
 
 
 def _processor_class(source: Source) -> Any:
-    """The model's processor, less its part for videos if torchvision, which that part needs, is missing."""
+    """The model's processor class. Its video processor is left out if torchvision is not installed."""
     if find_spec("torchvision") or type(source.config) not in PROCESSOR_MAPPING:
         return AutoProcessor
     whole = PROCESSOR_MAPPING[type(source.config)]

@@ -1,4 +1,4 @@
-"""Text or messages, as rows and users' functions give them."""
+"""Normalize the text or message lists that come from data rows and from users' functions."""
 
 import json
 import re
@@ -13,7 +13,7 @@ SPEAKERS |= {"system": "system", "observation": "tool", "tool": "tool"}
 
 
 def normal(name: str) -> str:
-    """A column's name without its letter case and spacing."""
+    """A column's name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -23,7 +23,7 @@ def text_of(message: Message) -> str:
 
 
 def from_json(value: Any) -> Any:
-    """The list that a table's cell holds as JSON, or else the value as it is."""
+    """Parse a CSV cell that holds a JSON list. Any other value is returned unchanged."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         try:
             return json.loads(value)
@@ -51,14 +51,14 @@ def is_list_of_dicts(value: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object all the keys that any has, and templates test for keys."""
+    """Drop null fields. Arrow adds them for missing keys, and chat templates test whether a key exists."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 def joined(context: list[Message], turns: list[Message]) -> list[Message]:
-    """A conversation, in which a reply that the prompt began and the policy continued is one turn."""
+    """The whole conversation. An assistant prefill in the prompt is merged with its continuation."""
     if context and turns and context[-1]["role"] == turns[0]["role"] == "assistant":
         whole = context[-1] | turns[0] | {"content": text_of(context[-1]) + text_of(turns[0])}
         return [*context[:-1], whole, *turns[1:]]
@@ -80,7 +80,7 @@ def _from_sharegpt(message: Message) -> Message:
 
 
 def from_transcript(content: str | list[Message], whole: bool = False) -> str | list[Message]:
-    """The turns of `Human: ...`, a blank line, `Assistant: ...`. Unless `whole`, an empty last one is yet to come."""
+    """Parse a `Human: ... Assistant: ...` transcript into messages. An empty last turn is kept only if `whole`."""
     if not (isinstance(content, str) and re.match(r"\s*Human:", content) and "\n\nAssistant:" in content):
         return content
     _, *parts = re.split(r"\n\n(Human|Assistant):", "\n\n" + content.lstrip())

@@ -1,16 +1,16 @@
-"""How each family sets a reply's reasoning apart from its answer."""
+"""How each model family separates a reply's reasoning (its "thought") from its answer."""
 
 from typing import NamedTuple
 
 from common.episodes import Message
 
-FIELDS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
+FIELDS = ("reasoning_content", "thinking", "reasoning")  # each chat template reads one of these fields
 
 
 class Thinking(NamedTuple):
     open: str
     close: str
-    header: str = ""  # before the answer, in a family whose replies have channels
+    header: str = ""  # precedes the answer, if replies have channels, as in gpt-oss
 
     def state(self, text: str) -> str:
         """Whether the last thought in the text is "open" or "closed". Empty if it has none."""
@@ -33,7 +33,7 @@ class Thinking(NamedTuple):
 
 
 THINK = Thinking("<think>", "</think>")
-# By a piece of the template's source.
+# Each key is a string that identifies the family in its chat template's source.
 FAMILIES = {
     "<|channel|>analysis": Thinking("<|channel|>analysis<|message|>", "<|end|>", "<|channel|>final<|message|>"),
     "to=self": Thinking(" to=self<|message|>", "<|eom|>", " to=user<|message|>"),

@@ -1,7 +1,7 @@
-"""A chat template, and the pieces of text that it writes for a real conversation.
+"""Render a chat template, and extract the text that it writes for one reply or between two turns.
 
-A template renders only whole conversations, and may rewrite their past. So a piece is found by a mark, which is added
-to one message and looked for in the result. Marks also show whether each message is there at all.
+A template renders only whole conversations, and may rewrite earlier turns. So we append a marker string to one message
+and search for it in the rendered text. Markers also show whether the template has dropped a message.
 """
 
 import inspect
@@ -20,10 +20,10 @@ from common.episodes import Message
 from common.errors import UserError, brief, require
 
 Conversation = list[Message]
-Form = Callable[[Conversation], Conversation]  # a way to write tool calls
+Form = Callable[[Conversation], Conversation]  # converts tool calls to the format that a template expects
 Options = dict[str, Any]  # a template's variables, `tools` among them
 MARK = "PLAINRL0MARK"
-WORD = "plainrl0word"  # for a text or a name that is to be found again
+WORD = "plainrl0word"  # a placeholder for a text or a name, which we search for in the rendered text
 ONE_THOUGHT = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>(?!.*</?think>)", re.S)  # and nothing before it
 SAMPLE: Conversation = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
@@ -43,7 +43,7 @@ def _change_calls(message: Message, change: Callable[[dict[str, Any]], dict[str,
 
 
 def _marked(message: Message, mark: str = MARK) -> Message:
-    """With the mark after the names of its calls, or else after its text."""
+    """The message with the marker appended to its tool calls' names, or else to its text."""
     content = message["content"]
     if message.get("tool_calls"):
         return _change_calls(message, lambda function: {"name": function["name"] + mark})
@@ -55,7 +55,7 @@ def _marked(message: Message, mark: str = MARK) -> Message:
 
 
 def _with_ids(messages: Conversation) -> Conversation:
-    """Some templates find a result's call by its id. Without ids, results answer the calls in order."""
+    """Add ids to tool calls and results, since some templates need them. Results are matched to calls in order."""
     result: Conversation = []
     waiting: list[str] = []
     for number, message in enumerate(messages):
@@ -69,7 +69,7 @@ def _with_ids(messages: Conversation) -> Conversation:
 
 
 def _arguments_as_object(function: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's format has them as JSON text."""
+    """Parse a call's arguments, which are a JSON string in OpenAI's format."""
     require(isinstance(function.get("name"), str), f"a tool call needs a name, and {brief(function, 80)} has none")
     arguments = function.get("arguments") or {}
     return {"arguments": json_object(arguments, "a tool call's arguments")}
@@ -84,7 +84,7 @@ def _no_content_beside_calls(messages: Conversation) -> Conversation:
 
 
 def _calls_for_results(messages: Conversation) -> Conversation:
-    """An environment may return a tool's result for a reply whose call, if it made one, is only in its sampled ids."""
+    """Add a dummy tool call to a reply that has none, if an environment answered it with a `tool` message."""
     result = list(messages)
     for i, reply in enumerate(messages):
         results = []
@@ -97,22 +97,22 @@ def _calls_for_results(messages: Conversation) -> Conversation:
     return _with_ids(result)
 
 
-# Templates want calls in different forms. The first in which no message is lost is used.
+# Templates expect tool calls in different formats. We use the first format in which no message is dropped.
 FORMS: list[Form] = [list, _arguments_as_text, _no_content_beside_calls, _calls_for_results]
 
 
 class Between(NamedTuple):
     """What a template writes from the end of a reply's text to the start of the next reply."""
 
-    lead: str  # before the token that ends the reply
+    lead: str  # the text before the token that ends the reply
     end: str  # that token
     rest: str
-    replaceable: bool  # whether any stop token will do for `end`
+    replaceable: bool  # whether any stop token can replace `end`
 
 
 class Template:
     def __init__(self, tokenizer: Any, name: str, source: str, with_tools: str, parts: bool) -> None:
-        """`with_tools` is the source to use when there are any. With `parts`, content is a list and not text."""
+        """`with_tools` is the template for prompts with tools. With `parts`, a message's content is a list."""
         self.tokenizer, self.name, self.parts = tokenizer, f"the chat template of {name}", parts
         self.source, self.with_tools = source, with_tools
         self.thinking = thinking_of(source)
@@ -146,7 +146,7 @@ class Template:
             raise UserError(f"{self.name} refused the messages: {brief(error)}") from None
 
     def _form(self, messages: Conversation, options: Options, mode: str, first: int = 0) -> Form:
-        """A form in which the messages from the `first` on reach the model. It is looked for once for each shape."""
+        """The tool call format that keeps all messages from index `first` on. It is cached by their roles."""
         shape = tuple((m["role"], bool(text_of(m)), len(m.get("tool_calls") or ())) for m in messages)
         key = shape, tuple(options), mode, first
         if key in self._forms:
@@ -167,7 +167,7 @@ class Template:
         raise problems[0]
 
     def render(self, messages: Sequence[Message], options: Options, open_reply: bool = True) -> str:
-        """The text from which the model goes on. It continues a last message that is the assistant's."""
+        """The prompt's text. If the last message is the assistant's, it is a prefill that the model continues."""
         prepared, last = self._prepare(messages), messages[-1]
         prefilled = open_reply and last["role"] == "assistant"
         if prefilled and len(prepared) > 1 and THINK.state(text_of(last)) == "open":  # the template would add a thought
@@ -181,7 +181,7 @@ class Template:
     def _from_mark(
         self, past: Conversation, new: Conversation, options: Options, mode: str = ""
     ) -> tuple[Conversation, str]:
-        """The conversation with a mark in the last message of `past`, and what is written after that."""
+        """The conversation with a marker in the last message of `past`, and the rendered text after the marker."""
         messages = _with_ids(past + new)
         messages = self._form(messages, options, mode, len(past) if new else len(past) - 1)(messages)
         messages[len(past) - 1] = _marked(messages[len(past) - 1])
@@ -190,7 +190,7 @@ class Template:
         return messages, after.replace(MARK, "")
 
     def reply(self, context: Sequence[Message], message: Message, options: Options) -> str:
-        """What the model must write for this message, after the prompt for `context`. It may run past the end."""
+        """The text that the model must generate for `message` after `context`. Text may follow its stop token."""
         *past, message = self._prepare([*context, message])
         opening = self._from_mark(past, [], options, "add_generation_prompt")[1]
         thinking, state = self.thinking, "" if self.thinking.header else self.thinking.state(opening)
@@ -198,7 +198,7 @@ class Template:
         thought, text = thought_of(message), text_of(message)
         if thinks and thinking is THINK and not thought and THINK.state(text):
             thought, answer = THINK.split(text)
-            if THINK.state(text) == "open":  # it was cut
+            if THINK.state(text) == "open":  # the reply was truncated
                 return thought if state == "open" else text
             if not ONE_THOUGHT.match(text) and state != "closed":  # the template would keep only the last one
                 require(
@@ -237,8 +237,8 @@ class Template:
         return self.reply(context, {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
 
     def between(self, past: Sequence[Message], new: Sequence[Message], options: Options, stops: Any) -> Between:
-        """After the reply that ends `past`. `stops` is a pattern of the tokens that end one."""
-        # Only what follows the reply is wanted, and some templates put a call's text after its result.
+        """The text between the last reply in `past` and the next reply. `stops` is a regex of the stop tokens."""
+        # Drop thoughts, and the text beside tool calls: some templates write that text after the tool's result.
         past = [with_thought(m, "") | ({"content": ""} if m.get("tool_calls") else {}) for m in past]
         both = self._prepare([*past, *new])
         marked, piece = self._from_mark(both[: len(past)], both[len(past) :], options, "add_generation_prompt")

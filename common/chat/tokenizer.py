@@ -1,4 +1,4 @@
-"""Between text and token ids: prompts, where a reply stops, and the turns of a conversation."""
+"""Convert between text and token ids: prompts, stop tokens, and the turns of a conversation."""
 
 import contextlib
 import copy
@@ -48,7 +48,7 @@ def _cut(text: str, stops: Sequence[str]) -> str:
 
 @dataclass(kw_only=True)
 class TokenizerFlags(Flags):
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # hub id or folder
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Hugging Face Hub id or a local folder
     chat_template: bool = True  # render prompts with the tokenizer's chat template, if it has one
     chat_template_kwargs: str = ""  # JSON variables for the template; a column of that name overrides them
     processor_options: str = ""  # JSON options for an image-text model's processor
@@ -65,16 +65,16 @@ class Tokenizer:
         processor_options: str = "",
         now: datetime | None = None,
     ) -> None:
-        """`now` is the time that templates see. It stands still, so that a prompt is the same after a resume."""
+        """`now` is the time that chat templates see. It is fixed, so that a prompt is the same after a resume."""
         self.source, self.stop, self._processor_options = source, stop, processor_options
         self.reads_images = source.kind == "image-text"
         require(not processor_options or self.processor, "--processor-options needs an image-text model.")
         self.inner = load_beside(source, AutoTokenizer)
         require(len(self.inner) > len(self.inner.all_special_ids), f"{source.name} has no tokenizer files.")
 
-        self.vocab_size = getattr(source.text_config, "vocab_size", len(self.inner))  # the model's
+        self.vocab_size = getattr(source.text_config, "vocab_size", len(self.inner))  # the embedding rows
 
-        # Never sampled: with no image behind one, the model would fail.
+        # These tokens are never sampled: the model fails on a placeholder that has no image.
         placeholders = [getattr(source.config, f"{name}_token_id", None) for name in ("image", "video", "audio")]
         self.placeholder_ids: list[int] = [i for i in placeholders if self.reads_images and i is not None]
 
@@ -126,7 +126,7 @@ class Tokenizer:
         return [i for ids in lists for i in ids]
 
     def stop_at_end_of(self, message: Message, options: Options, last: bool = False) -> None:
-        """See that such a reply can end. Base models often declare no end of turn, and others no end of a call."""
+        """Make the token that ends `message` a stop token. Many configs omit the end of a turn or of a tool call."""
         assert self.template
         written = self.encode(self.template.reply([QUESTION], message, options).rpartition(WORD)[2])
         special = [i for i in written if i in self._hidden]
@@ -138,7 +138,7 @@ class Tokenizer:
         return _fingerprint(self.inner)
 
     def sibling(self, name: str | None) -> Source | None:
-        """Another model that is to read this tokenizer's ids, if one is named."""
+        """The source of another model that reads the same token ids, such as a reference. None if `name` is None."""
         if name is None:
             return None
         other = Source(name, self.source.trust_remote_code)
@@ -148,7 +148,7 @@ class Tokenizer:
         return other
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """Reasoning and answer tags stay even without `special`."""
+        """Special tokens are left out unless `special` is set. Reasoning and answer tags are always kept."""
         shown = [i for i in ids if special or i not in self._hidden]
         return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
@@ -168,13 +168,13 @@ class Tokenizer:
         return ids
 
     def render(self, messages: list[Message], open_reply: bool = True, options: Options | None = None) -> str:
-        """The text from which the model goes on, for `encode`. It continues a last message that is the assistant's."""
+        """The prompt's text, for `encode`. A final assistant message is a prefill that the model continues."""
         if not self.template:
             return _valid("\n".join(map(text_of, messages)))
         return _valid(self.template.render(messages, options or {}, open_reply))
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
-        """A template writes its own special tokens. Without one the tokenizer adds them, but no end and one BOS."""
+        """A template writes its own special tokens. Otherwise the tokenizer adds them, except EOS or a second BOS."""
         encoded = self.inner(texts, add_special_tokens=not self.templated, return_attention_mask=False, verbose=False)
         rows = encoded["input_ids"]
         if self.templated:
@@ -199,11 +199,11 @@ class Tokenizer:
         return list(encoded["input_ids"][0])
 
     def pixels(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
-        """The image arguments of a forward pass over these prompts, of which any may have no image."""
+        """The image arguments of a forward pass over these prompts. Some prompts may have no image."""
         images = [open_images(prompt.images) for prompt in prompts if prompt.images]
         if not images:
             return {}
-        # Through the whole processor, which has its own settings for the images, and wants a text with their places.
+        # Call the whole processor, because it has its own image settings. It needs a text with placeholders.
         texts = [self.render([{"role": "user", "content": [{"type": "image"}] * len(row)}]) for row in images]
         inputs = self.processor(text=texts, images=images, padding=True, return_tensors="pt")
         return {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_"))}
@@ -229,7 +229,7 @@ class Tokenizer:
         episode.turns.append(self._read_reply(episode, ids[:-1] if ids[-1] in self.stop_ids else ids))
 
     def _read_reply(self, episode: Episode, ids: Sequence[int]) -> Message:
-        """A thought between <think> tags stays in the content. Any other family's goes to fields of its own."""
+        """Decode a reply into a message. Reasoning in <think> tags stays in the content; other kinds get fields."""
         message = {"role": "assistant", "content": _cut(self.decode(ids), self.stop)}
         template = self.template
         if not template or (template.thinking is THINK and not self.calls):
@@ -253,21 +253,21 @@ class Tokenizer:
         return message | {"tool_calls": calls} if calls else message
 
     def between_turns(self, episode: Episode, messages: list[Message]) -> list[int]:
-        """The ids that lead from the episode's last reply, through `messages`, to the next reply."""
+        """The token ids between the episode's last reply and the next one. They include `messages`."""
         if not self.template:
             return self.encode("".join(f"\n{text_of(message)}" for message in messages))
         past = _conversation(episode)
         if past[-1]["role"] != "assistant":
             past = [*past, {"role": "assistant", "content": self.decode(episode.ids[episode.turn_start :])}]
         piece = self.template.between(past, messages, episode.prompt.options, self._stop_pattern)
-        if episode.ids[-1] not in self.stop_ids:  # a stop string ended it, or the undeclared end of a stored call
+        if episode.ids[-1] not in self.stop_ids:  # a stop string ended the reply, or an undeclared end token
             return self.encode(piece.lead + piece.end + piece.rest)
-        # The reply has its own end, and sampled ids stay as they are.
+        # The reply already ends with a stop token, and sampled ids are never changed.
         ids = self.encode(piece.end + piece.rest)
         return ids[1:] if piece.end and (piece.replaceable or ids[0] == episode.ids[-1]) else ids
 
     def encode_reply(self, message: Message, finished: bool, episode: Episode | None = None) -> list[int]:
-        """A stored reply as the policy would sample it next in `episode`: with an end token, unless it was cut."""
+        """Tokenize a stored reply as the next turn of `episode`. It ends with a stop token, unless it is truncated."""
         episode = episode or Episode(Prompt((), [QUESTION]))
         template, context, stops = self.template, _conversation(episode), self.stop_ids
         plain = not (message.get("tool_calls") or thought_of(message))
@@ -280,7 +280,7 @@ class Tokenizer:
             text = template.control.escape(text_of(message)) + template.ending(context[:-1], options)
         else:
             text = template.reply(context, message, options)
-        # After a token of the template's own, so that the tokenizer does not treat it as the start of a text.
+        # Encode after a special token, so that the tokenizer adds no space as it may at the start of a text.
         lead = self.decode(stops[:1], special=True)
         ids = self.encode(lead + text)
         ids = ids[1:] if lead and ids[:1] == stops[:1] and text[:1].strip() else self.encode(text)
@@ -301,7 +301,7 @@ class Tokenizer:
         return ids + stops[:1]
 
     def enable_calls(self, schemas: Schemas, options: dict[str, Any]) -> None:
-        """Find the syntax of the model's calls, by having its template write one and its result. Or refuse."""
+        """Find the model's tool call syntax by rendering a sample call and parsing it. Raises if none matches."""
         template, name = self.template, self.source.name
         if not template:
             raise UserError(f"Tools need a chat template, and {name} is run without one.")

@@ -1,4 +1,4 @@
-"""Load and call the functions that users name as `file.py:function`, so that none can wreck the run."""
+"""Load and call the functions that users name as `file.py:function`, and report their errors."""
 
 import asyncio
 import atexit
@@ -23,8 +23,8 @@ from common import interrupts, ranks
 from common.console import printable
 from common.errors import UserCodeError, UserError, brief, require
 
-PATIENCE = 30.0  # seconds before a call is named as slow
-_folders: dict[str, str] = {}  # the run's working folder: the one that users' code has changed to
+PATIENCE = 30.0  # seconds before a slow call is reported
+_folders: dict[str, str] = {}  # maps the run's working directory to the one that user code has changed to
 
 
 def _blame(what: str, error: BaseException) -> UserCodeError:
@@ -39,7 +39,7 @@ def _blame(what: str, error: BaseException) -> UserCodeError:
 
 @contextmanager
 def _contained(running: Callable[[], str]) -> Iterator[None]:
-    """Users' code has its own working folder, is named if it takes long, and gives way to a signal."""
+    """Run user code in its own working directory. Report it if it is slow, and let a signal interrupt it."""
 
     def notice() -> None:
         text = f"{running()} has not returned after {PATIENCE:.0f} seconds, on rank {ranks.rank()}. Still waiting."
@@ -62,7 +62,7 @@ def _contained(running: Callable[[], str]) -> Iterator[None]:
 
 @cache
 def _stubs() -> Path:
-    """A spawned process finds a function by its module's name, so each user's file has a stub of that name here."""
+    """A folder on sys.path with a stub module for each user file, so that spawned processes can import it."""
     folder = tempfile.mkdtemp(prefix="plainrl-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     sys.path.append(folder)
@@ -71,7 +71,7 @@ def _stubs() -> Path:
 
 @cache
 def _import(path: Path) -> ModuleType:
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # cannot hide a real module
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # cannot shadow a module
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -105,12 +105,12 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since a user's client may stay bound to the first one it meets."""
+    """One event loop for the whole run, because a user's async client may be bound to the first loop it ran in."""
     return asyncio.new_event_loop()
 
 
 def call_all(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
-    """The results of (description, function) pairs. Plain functions run in turn, async ones concurrently."""
+    """Call each (description, function) pair. Plain functions run one by one, and async ones concurrently."""
     results: list[Any] = []
     running: dict[int, str] = {}
 
@@ -130,7 +130,7 @@ def call_all(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
         for number, (what, function) in enumerate(calls):
             running[number] = what
             try:
-                results.append(function())  # outside the loop, in case it starts one of its own
+                results.append(function())  # outside the event loop, because it may start its own
             except (UserError, torch.OutOfMemoryError):
                 raise  # these have messages of their own
             except (Exception, SystemExit) as error:
@@ -140,7 +140,7 @@ def call_all(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
         try:
             if running:
                 _loop().run_until_complete(finish_all())
-        except SystemExit as error:  # from a task of the user's own, which asyncio lets out past its awaiter
+        except SystemExit as error:  # asyncio raises a task's SystemExit here, and not where it is awaited
             raise _blame(" or ".join(dict.fromkeys(running.values())) or calls[0][0], error)  # noqa: B904
     for result in results:
         if isinstance(result, UserCodeError):

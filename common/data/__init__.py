@@ -1,1 +1,1 @@
-"""Files to prompts and scored groups."""
+"""Load data files as prompts or as groups of scored completions."""

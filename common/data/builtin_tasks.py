@@ -29,7 +29,7 @@ def arithmetic(held_out: bool) -> list[Row]:
 
 
 def sentiment(held_out: bool) -> list[Row]:
-    """Openings of reviews that could go either way."""
+    """Openings of reviews that could continue positively or negatively."""
     things = [
         "film",
         "book",

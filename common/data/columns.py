@@ -32,7 +32,7 @@ def _child(value: Any, name: str) -> Any:
 
 
 def cell(row: Row, path: str, default: Any = _MISSING) -> Any:
-    """The value at a column or dotted path, whatever the letter case and spacing of the names."""
+    """The value of a column or dotted path. Letter case and spacing in the names are ignored."""
     value = _child(row, path)
     if value is _MISSING:
         value = row
@@ -53,13 +53,13 @@ def template_fields(template: str | None) -> list[str]:
 
 
 def _choices(value: Any) -> Any:
-    """Without the labels that TruthfulQA keeps beside them, which tell the answer."""
+    """The list of choices. TruthfulQA stores labels beside them, which would reveal the answer."""
     value = from_json(value)
     return value["choices"] if isinstance(value, dict) and "choices" in value else value
 
 
 def laid_out(value: Any, lettered: bool = False) -> str:
-    """A cell for a reader. Choices get letters, unless they have their own."""
+    """Format a cell as text for the prompt. With `lettered`, choices get letters unless they already have them."""
     value = _choices(value) if lettered else value
     if isinstance(value, dict):
         labelled = isinstance(value.get("label"), list) and isinstance(value.get("text"), list)
@@ -83,7 +83,7 @@ def content_of(value: Any, column: str, fix: str) -> str | list[Message]:
 
 
 def fill(template: str, row: Row) -> str | list[Message]:
-    """Put cells in the places of `{column}`, in one pass, so that braces in a cell stay text."""
+    """Replace each `{column}` with its cell. Braces inside a cell are not replaced again."""
     if (match := FIELD.fullmatch(template)) and match[1]:
         return content_of(cell(row, match[1]), match[1], 'A template can take a part of it: --prompt "{column.0}"')
 
@@ -132,14 +132,14 @@ class Columns:
             content = f"{content}\n\n{more}"
         content = from_transcript(content) if self.transcripts else content
         gold = cell(row, self.answer) if self.answer else None
-        # In a `prompt` column, a last assistant message is a start for the reply. Elsewhere it is the answer.
+        # In a `prompt` column, a final assistant message is a prefill. In other columns it is the answer.
         prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
         if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
             content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
         choices = _choices(cell(row, self.choices)) if self.choices else None
         if isinstance(choices, list) and re.fullmatch(r"\d\d?", str(gold)) and gold not in [*map(str, choices)]:
             gold = int(str(gold))  # a table's cells are all text
-        if isinstance(choices, list) and type(gold) is int:  # a choice's number, where the model is shown letters
+        if isinstance(choices, list) and type(gold) is int:  # the gold is an index, but the model sees letters
             fix = "Give the choices' letters instead"
             require(
                 0 <= gold < min(len(choices), 26), f"the gold answer {gold} numbers no choice, counted from 0. {fix}"
@@ -150,7 +150,7 @@ class Columns:
         except UserError:
             if needs_gold:
                 raise
-            return content, str(gold)  # it is only shown, so it may have any shape
+            return content, str(gold)  # no reward reads it, so it may have any shape
 
 
 def _image(value: Any, folder: Path) -> str | bytes:
@@ -162,7 +162,7 @@ def _image(value: Any, folder: Path) -> str | bytes:
 
 
 def with_images(row: Row, messages: list[Message], folder: Path) -> tuple[list[Message], list[str | bytes]]:
-    """The row's images, and messages with one place for each. Paths count from `folder`."""
+    """Messages with one image part for each of the row's images, and the images. Paths are relative to `folder`."""
     listed = from_json(cell(row, "images", None) or cell(row, "image", None)) or []
     parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
     places = [part for part in parts if part.get("type") != "text"]

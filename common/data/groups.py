@@ -1,4 +1,4 @@
-"""Load groups of scored completions for offline training, from any of the shapes in which they come."""
+"""Load groups of scored completions for offline training, from any supported data format."""
 
 import math
 from collections import defaultdict
@@ -40,7 +40,7 @@ def _stored_ids(row: Row, turns: list[list[Message]], tokenizer: Tokenizer) -> l
 
 
 def _encode_turns(episode: Episode, tokenizer: Tokenizer) -> None:
-    """Each reply as it would have been sampled, with the conversation only as long as it was then."""
+    """Tokenize each reply as it would have been sampled, with only the earlier turns as its context."""
     turns, episode.turns = episode.turns, []
     replies = [i for i, message in enumerate(turns) if message["role"] == "assistant"]
     several = len(replies) > 1 and tokenizer.source.kind == "encoder-decoder"
@@ -177,5 +177,5 @@ class OfflineTask:
         )
 
     def next_groups(self, count: int) -> list[Group]:
-        self.order.size = len(self.train)  # a checkpoint of an earlier release may have kept other rows
+        self.order.size = len(self.train)  # an old checkpoint may have restored another number of rows
         return [self.train[i] for i in self.order.take(count)]

@@ -1,4 +1,4 @@
-"""Load a task's data, and split it into what is trained on and what is held out."""
+"""Load a task's data, and split it into training data and held-out data."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Item = TypeVar("Item", bound=Prompt | list[Episode])  # a prompt for the online 
 
 
 def _set_names(sources: Sequence[str]) -> list[str]:
-    """A file's stem or an id's last part, numbered if it is taken."""
+    """Name each set by its file's stem or its hub id's last part. A repeated name gets a number."""
     names: list[str] = []
     for number, source in enumerate(sources, 1):
         path = Path(source.removesuffix(".gz")).expanduser()
@@ -29,14 +29,14 @@ def _prompt(item: Item) -> Prompt:
 
 
 def _key(item: Item) -> bytes:
-    """Rows that ask the same are one prompt, as text or as messages, and under any system message."""
+    """A hash of the question. It ignores system messages, spacing, and whether the prompt is text or messages."""
     prompt = _prompt(item)
     asked = " ".join(str(m.get("content")) for m in as_messages(prompt.content) if m["role"] != "system")
     return hashlib.sha256(ascii((asked.split(), prompt.images)).encode()).digest()
 
 
 def problem(prompt: Prompt) -> object:
-    """Held-out rows that agree in this are samples of one prompt. With no gold answer, any column may matter."""
+    """Held-out rows with the same key are samples of one prompt. Without a gold answer, all columns count."""
     return prompt.held_out, *prompt.ids, *prompt.images, prompt.gold or repr(prompt.columns)
 
 
@@ -67,7 +67,7 @@ def load_splits(
         firsts = dict(zip(reversed(keys), reversed(train), strict=True))
         cause = f"--holdout {holdout} leaves nothing to train on: the data has {len(firsts):,} distinct prompts."
         require(holdout < len(firsts), cause)
-        chosen = dict.fromkeys(sorted(firsts)[:holdout])  # by hash, so that no seed or other row reshuffles them
+        chosen = dict.fromkeys(sorted(firsts)[:holdout])  # by hash, so the choice does not depend on the seed
         sets.append([firsts[key] for key in chosen])
         train = [item for item, key in zip(train, keys, strict=True) if key not in chosen]
     held_out = []

@@ -1,4 +1,4 @@
-"""Load prompts: read, render, tokenize, drop what cannot be used, and say what was done."""
+"""Load prompts: read, render and tokenize the rows, drop unusable ones, and print a report."""
 
 import hashlib
 from array import array
@@ -41,9 +41,9 @@ SETTING_COLUMNS = ("system", "tools", "chat_template_kwargs", "image", "images")
 @dataclass(kw_only=True)
 class DataFlags(TokenizerFlags):
     dataset: tuple[str, ...] = ("arithmetic",)  # arithmetic, sentiment, files, or hub ids as ID[:CONFIG[:SPLIT]]
-    eval_dataset: tuple[str, ...] = ()  # held-out data; a built-in task brings its own
-    eval_prompts: Positive[int | None] = None  # evaluate on no more than this many of each set
-    holdout: Fixed[NonNegative[int]] = 0  # evaluate on this many distinct prompts of the data, and never train on them
+    eval_dataset: tuple[str, ...] = ()  # evaluation data; a built-in task has its own
+    eval_prompts: Positive[int | None] = None  # evaluate on at most this many rows of each set
+    holdout: Fixed[NonNegative[int]] = 0  # move this many distinct prompts from training to evaluation
     prompt: str | None = None  # a template over columns, such as "Solve: {question}"
     system_prompt: str | None = None  # a system message for every prompt
     max_prompt_tokens: Positive[int] = 1024  # longer prompts are dropped
@@ -54,12 +54,12 @@ class DataFlags(TokenizerFlags):
 
 
 class Tally:
-    """How many rows of a source were dropped, why, and where first."""
+    """Counts the dropped rows of a source by reason, for the start-up report."""
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.dropped: dict[str, list[str]] = defaultdict(list)  # for each reason, the places of its rows
-        self.warnings: dict[str, str] = {}  # for each warning, the first place that earned it
+        self.dropped: dict[str, list[str]] = defaultdict(list)  # for each reason, the locations of its rows
+        self.warnings: dict[str, str] = {}  # for each warning, the location of the first row that caused it
 
     def drop(self, where: str, reason: str) -> None:
         self.dropped[reason].append(where)
@@ -74,7 +74,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """How rows become prompts. The flags of the same names describe the fields."""
+    """How rows become prompts. Most fields are the flags of the same names."""
 
     tokenizer: Tokenizer
     _: KW_ONLY
@@ -83,7 +83,7 @@ class PromptFormat:
     answer_column: str | None = None
     max_prompt_tokens: int = 1024
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # the chat template's variables, with `tools`
-    may_be_empty: bool = False  # since an environment's `reset` adds to the prompt
+    may_be_empty: bool = False  # true if an environment's `reset` can add to the prompt
 
     @classmethod
     def from_flags(cls, args: DataFlags, tokenizer: Tokenizer, answer_column: str | None = None) -> Self:
@@ -100,7 +100,7 @@ class PromptFormat:
         )
 
     def rows(self, source: str, held_out: bool, more_columns: Sequence[str] = ()) -> tuple[str, Row, Rows]:
-        """The first row's place, the first row, and all rows."""
+        """The first row's location, the first row, and an iterator over all rows."""
         named = [*template_fields(self.prompt), self.answer_column or "answer", *more_columns]
         known = {normal(name) for name in (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *named)}
         rows = TASKS[source].numbered(held_out) if source in TASKS else read_rows(source, known, held_out)
@@ -110,7 +110,7 @@ class PromptFormat:
         return *first, chain([first], rows)
 
     def unused(self, rows: Iterable[Row], used: Iterable[str]) -> str:
-        """For the start-up report. The other columns may hold a part of the question, or may tell the answer."""
+        """A line for the start-up report that lists the columns that the model does not see."""
         known = {normal(path.partition(".")[0]) for path in (*used, *SETTING_COLUMNS)}
         names = [name for name in dict.fromkeys(chain.from_iterable(rows)) if normal(name) not in known]
         if not names or self.prompt or self.may_be_empty:
@@ -124,7 +124,7 @@ class PromptFormat:
         if own := cell(row, "chat_template_kwargs", None):
             options = options | without_nulls(json_object(own, "chat_template_kwargs"))
         tools = from_json(cell(row, "tools", None))
-        # A column of that name that holds anything but schemas is the user's own.
+        # A `tools` column that does not hold schemas is treated as an ordinary column.
         if tools and is_list_of_dicts(tools) and "tools" not in self.options:
             options = options | {"tools": without_nulls(tools)}
         own_system = system if isinstance(system, str) and system.strip() else None
@@ -136,7 +136,7 @@ class PromptFormat:
         if images and not prompt.images:
             prompt.images = images
         prompt.system, prompt.options = self.settings(prompt.columns)
-        if self.system_prompt is None and prompt.system:  # a column adds to the row's own
+        if self.system_prompt is None and prompt.system:  # a `system` column goes before the row's system message
             own = [text_of(message) for message in messages if message["role"] == "system"]
             prompt.system = "\n\n".join(dict.fromkeys([prompt.system, *own]))
         name = self.tokenizer.source.name
@@ -155,7 +155,7 @@ class PromptFormat:
                 tally.warnings.setdefault(f"the model never sees `{name}`, which its template does not read", where)
 
     def appended(self, prompt: Prompt, text: str) -> Prompt:
-        """The prompt with an environment's words at the end of its last message."""
+        """The prompt with an environment's text appended to its last message."""
         if isinstance(prompt.content, str):
             content: str | list[Message] = prompt.content + text
         else:
@@ -171,7 +171,7 @@ class PromptFormat:
         return replace(longer, ids=array("i", self.tokenizer.checked(ids)))
 
     def _far_over(self, text: str, limit: int) -> bool:
-        """Whether a start of the text already has too many tokens. A huge prompt is then never tokenized whole."""
+        """Whether a prefix of the text already has too many tokens. This avoids tokenizing a huge prompt whole."""
         size = 8 * max(limit, MAX_CHARS_PER_TOKEN)
         while size < len(text):
             if len(self.tokenizer.encode(text[:size])) > limit + MAX_CHARS_PER_TOKEN:  # the cut may break up a token
@@ -182,7 +182,7 @@ class PromptFormat:
     def encode(
         self, source: str, rows: Iterator[tuple[str, Prompt]], tally: Tally, reply_tokens: int
     ) -> Iterator[tuple[str, Prompt]]:
-        """Fill in the prompts' ids and images. Prompts that are empty or too long are dropped, never cut."""
+        """Fill in the prompts' ids and images. Prompts that are empty or too long are dropped, never truncated."""
         model = self.tokenizer.source
         room = model.context - (0 if model.kind == "encoder-decoder" else reply_tokens)
         limit, reason = self.max_prompt_tokens, f"over --max-prompt-tokens {self.max_prompt_tokens}"
@@ -256,7 +256,7 @@ def warn_of_symbolic_golds(prompts: Sequence[Prompt]) -> None:
 
 
 def held_out_sources(dataset: Sequence[str], eval_dataset: Sequence[str]) -> Sequence[str]:
-    """A built-in task brings its own held-out rows."""
+    """The sources to evaluate on. A built-in task has its own held-out rows."""
     return eval_dataset or [source for source in dataset if source in TASKS]
 
 
@@ -274,7 +274,7 @@ def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
 
 @dataclass
 class Order:
-    """An endless walk over `size` items, shuffled anew for each epoch. Checkpoints hold its fields."""
+    """The order of `size` items, shuffled again for each epoch. Checkpoints store its fields."""
 
     size: int
     seed: int

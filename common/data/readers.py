@@ -1,4 +1,4 @@
-"""Rows from files and hub data sets, each with the place it came from."""
+"""Read rows from files and hub datasets. Each row comes with its location, for error messages."""
 
 import csv
 import gzip
@@ -33,7 +33,7 @@ Rows = Iterator[tuple[str, Row]]
 
 
 def _lines(path: Path, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
-    """The file's lines, whatever its compression, encoding and line ends."""
+    """The file's lines. Gzip, the encoding and the line endings are detected."""
     data = path.read_bytes()
     opener: Any = open
     if data.startswith(b"\x1f\x8b"):
@@ -104,7 +104,7 @@ def _json(path: Path, known: Collection[str]) -> Rows:
 
 
 def _find_header(head: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
-    """The header's line and delimiter: the line that names most known columns, or else the first widest one."""
+    """The header's line and delimiter. It is the line with the most known column names, or else the most cells."""
 
     def merit(choice: tuple[int, str]) -> tuple[int, int]:
         names = [
@@ -130,7 +130,7 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
         require(
             len(set(names)) == len(names), f"{where}: the header names a column twice: {brief(header)}. {NO_HEADER}."
         )
-        marks: dict[str, str] = {}  # an example of "1,5" and of "1.234", once the file has had them
+        marks: dict[str, str] = {}  # the latest cells like "1,5" and like "1.234", by their separator
         while True:
             where = f"{path}, line {skip + reader.line_num + 1}"
             if (cells := next(reader, None)) is None:
@@ -192,7 +192,7 @@ def _arrow(source: str, held_out: bool) -> Rows:
 
 
 def read_rows(source: str, known: Collection[str], held_out: bool = False) -> Rows:
-    """`known` holds the normal names of columns that may occur, by which a table's header is found."""
+    """`known` holds the normalized names of expected columns. They are used to find a table's header."""
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (*TEXT_FORMATS, ".parquet"):

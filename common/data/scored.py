@@ -1,4 +1,4 @@
-"""A row of scored data, in any of its shapes, as a prompt, completions and scores."""
+"""Parse a row of scored data, in any supported format, into a prompt, completions and scores."""
 
 import math
 from itertools import repeat, takewhile
@@ -44,7 +44,7 @@ def _cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
 
 
 def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
-    """The turns with which all begin, up to the last that asks for a reply."""
+    """The messages that all conversations start with, up to the last one that is not the assistant's."""
     turns = zip(*conversations, strict=False)
     shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), turns)]
     while shared and (shared[-1]["role"] == "assistant" or len(shared) == min(map(len, conversations))):
@@ -53,7 +53,7 @@ def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
 
 
 def _own_prompt(row: Row, contents: list[Any]) -> Content:
-    """Of a pair that has no prompt column."""
+    """The prompt of a preference pair that has no prompt column: the common prefix of both sides."""
     chosen, rejected = contents
     require(type(chosen) is type(rejected), "chosen and rejected must both be text, or both be messages")
     prompt: Content
@@ -71,7 +71,7 @@ def _own_prompt(row: Row, contents: list[Any]) -> Content:
 
 
 def _with_history(prompt: Content, contents: list[Content], templated: bool) -> tuple[Content, list[Content]]:
-    """Many data sets repeat the conversation in each completion, and some have only its last question as the prompt."""
+    """Move the conversation history into the prompt. Many datasets repeat it at the start of each completion."""
     asked = as_messages(prompt)
     conversations = [x for x in contents if isinstance(x, list) and x and x[0]["role"] != "assistant"]
     if not conversations:
@@ -95,7 +95,7 @@ def _with_history(prompt: Content, contents: list[Content], templated: bool) -> 
 def parse(
     row: Row, shape: str, columns: Columns | None, transcripts: bool
 ) -> tuple[Content, list[Content], list[float]]:
-    """A completion that is null gets no score."""
+    """The row's prompt, completions and scores. A null completion gets the score NaN."""
     completions, scores = _cells(row, shape)
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
     names = ("chosen", "rejected") if shape == "chosen" else repeat(shape)
@@ -104,7 +104,7 @@ def parse(
     contents = [from_transcript(x, whole=True) if transcripts else x for x in contents]
     if columns:
         return *_with_history(columns.read(row)[0], contents, bool(columns.template)), scores
-    if None in completions or not any(contents):  # nothing tells where the prompt ends
+    if None in completions or not any(contents):  # the end of the prompt cannot be found
         return "", contents, scores
     prompt = _own_prompt(row, contents)
     return prompt, [content[len(prompt) :] for content in contents], scores

@@ -1,1 +1,1 @@
-"""Rewards: built-in ones, the user's, and models."""
+"""Built-in rewards, users' reward functions, and reward models."""

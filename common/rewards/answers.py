@@ -1,7 +1,7 @@
 """Check a reply against the gold answer: extract at most one answer from the reply, and then compare.
 
 Extraction never sees the gold answer. It knows only whether to read a number, a choice's letter or a text.
-So a reply that offers several answers cannot be paid for whichever of them is right.
+So a reply that offers several answers is not rewarded just because one of them is right.
 """
 
 import re
@@ -12,7 +12,7 @@ from common.chat.reasoning import THINK
 from common.errors import brief, require
 from common.rewards.numbers import MAX_NUMBER_CHARS, last_number, only_number, parse_number, plain
 
-_OR = " <OR> "  # between the names of a gold answer that has several
+_OR = " <OR> "  # separates the aliases of a gold answer
 _MISSING = r"(?i)nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?"  # in tables
 _NO_SINGLE_ANSWER = r"""(?x)  # as Python writes such a cell
       (?P<object>   \[* \{' )
@@ -23,7 +23,7 @@ _UNREADABLE = r"""(?x)
     | (?P<list>           \[+ ['"] .* \] )"""
 
 _EMPTY = r"[\s.]*|\\phantom\{[^{}]*\}"
-# Markdown headings start with #### too. So a number must not be a heading's own, and a text must end the reply.
+# Markdown headings start with #### too. So skip a heading's number, and accept a text only at the end of the reply.
 _HASHED_NUMBER = r"####[ \t]*+(?!\**\d+[.)][^\S\n]+\**[A-Za-z])([-\u2212\\$*]*\.?\d[^#\n]*)"
 _HASHED_TEXT = r"####[ \t]*+([^#\n]*+)\s*\Z"
 _STATEMENT = r"""(?xim)
@@ -72,7 +72,7 @@ def tagged(text: str) -> list[str]:
 
 
 def _are_names(items: list[Any]) -> bool:
-    """Whether each item names the same answer. Several letters, or different numbers, are parts of one answer."""
+    """Whether the items are aliases of one answer. Several letters, or different numbers, are not."""
     if not all(isinstance(item, str) for item in items) or re.match(_NO_SINGLE_ANSWER, str(items)):
         return False
     values = set(map(parse_number, items))
@@ -80,7 +80,7 @@ def _are_names(items: list[Any]) -> bool:
 
 
 def gold_answer(cell: object) -> str:
-    """The final answer in a gold cell, which may be a worked solution or a list of names. Empty if it has none."""
+    """The final answer in a gold cell, which may be a worked solution or a list of aliases. Empty if it has none."""
     if isinstance(cell, list) and (len(cell) == 1 or _are_names(cell)):
         return _OR.join(filter(None, map(gold_answer, cell)))
     text = "" if cell is None or re.fullmatch(_MISSING, str(cell).strip()) else str(cell)
@@ -115,7 +115,7 @@ def matches_only_as_text(gold: str) -> bool:
 
 
 def is_symbolic(gold: str) -> bool:
-    """Whether it is mathematics that a right reply might write in another form."""
+    """Whether the gold answer is a formula, which a correct reply might write in another form."""
     return all(parse_number(name) is None and re.search(r"[\d\\^=+]", plain(name)) for name in gold.split(_OR))
 
 
@@ -135,13 +135,13 @@ def _marked(reply: str, numeric: bool) -> list[str]:
 
 
 def _stated(reply: str, numeric: bool) -> list[str]:
-    """What follows each `Answer:` or `the answer is`. A `Wait` takes back the statements before it."""
+    """What follows each `Answer:` or `the answer is`. A `Wait` cancels the statements before it."""
     found = [statement["answer"] for statement in re.finditer(_STATEMENT, re.split(_SECOND_THOUGHT, reply)[-1])]
     return [text for text in found if not numeric or re.match(_STATES_A_NUMBER, text[:200])]
 
 
 def _text(answer: str) -> str:
-    """Without case, spacing and the punctuation around it. `(B)` is `b`."""
+    """Normalize a text answer: drop letter case, spacing and surrounding punctuation. `(B)` becomes `b`."""
     text = re.sub(r"\\[()]|\s", "", plain(answer)).strip("$.*\"'").casefold()
     return re.sub(r"^\(?([a-z])\)$", r"\1", text) or answer.strip()
 
@@ -180,7 +180,7 @@ def as_latex(reply: str) -> str:
     reply = _after_thought(reply)
     marked = _marked(reply[-2000:], numeric=False)
     reply = (" or ".join(_stated(reply, numeric=True)) or reply)[-2000:]
-    # A formula's closing dollar follows no space and precedes no digit, unlike the next price's.
+    # A $ closes a formula only if no space precedes it and no digit follows it. Otherwise it starts a price.
     after_formulas = re.split(r"\$[^$]*[^$\s]\$(?!\d)|\$\$|\\[)\]]", reply)[-1]
     if not marked and (number := last_number(after_formulas)) is not None:
         marked = [str(number)]

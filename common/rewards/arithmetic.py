@@ -16,7 +16,7 @@ _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
 
 
 def arithmetic(expression: str) -> tuple[Fraction, list[int]] | None:
-    """The exact value of whole numbers under + - * / and brackets, with the numbers used; else None."""
+    """The exact value of an expression of integers, + - * / and brackets, and its integers. None if invalid."""
     expression = expression.replace("×", "*").replace("÷", "/")
     if len(expression) > MAX_EXPRESSION_CHARS or not re.fullmatch(r"[0-9+\-*/()\s]+", expression):
         return None

@@ -18,7 +18,7 @@ Conversations = list[list[Message]]
 
 
 def _replies(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
-    """The policy's last turn, never an environment's words. It has the tag of a thought that the template opened."""
+    """The last assistant turn of each conversation. If the prompt ends with <think>, that tag is prepended."""
     replies = []
     for messages, prompt in zip(conversation, prompt_text or [""] * len(conversation), strict=True):
         reply = next(message["content"] for message in reversed(messages) if message["role"] == "assistant")
@@ -27,7 +27,7 @@ def _replies(conversation: Conversations, prompt_text: Sequence[str]) -> list[st
 
 
 def _answers(conversation: Conversations, prompt_text: Sequence[str]) -> list[str]:
-    """What follows any thought. One that never closed has no answer."""
+    """Each reply without its reasoning. A reply whose reasoning never closes has no answer."""
     return [THINK.split(reply)[1] for reply in _replies(conversation, prompt_text)]
 
 
@@ -46,7 +46,7 @@ def strict_answer(conversation: Conversations, gold_answer: list[str], prompt_te
 def finished_answer(
     conversation: Conversations, gold_answer: list[str], finished: list[bool], prompt_text: Sequence[str] = ()
 ) -> list[float]:
-    """`answer`, but only for a reply that ended by itself."""
+    """`answer`, but 0 for a truncated reply."""
     return [score * done for score, done in zip(answer(conversation, gold_answer, prompt_text), finished, strict=True)]
 
 
@@ -91,7 +91,7 @@ def math_verify(
 ) -> list[float | None]:
     """1 if the answer equals the gold one symbolically. Unscored if the gold one is not mathematics."""
     library = import_extra("math_verify", "math-verify", "--reward math_verify")
-    # LaTeX only: the library's reader of plain expressions hands text to sympy's parser, which evaluates it.
+    # Parse LaTeX only. math-verify passes plain expressions to sympy's parser, which calls `eval` on them.
     parse = partial(library.parse, extraction_config=[library.LatexExtractionConfig()], fallback_mode="no_fallback")
     scores: list[float | None] = []
     for reply, gold in zip(_answers(conversation, prompt_text), gold_answer, strict=True):

@@ -62,7 +62,7 @@ _GUESSES = r"□[\s,;]*or\s*□$|□[\s,;]*□[\s,;]*□$"
 
 
 def plain(text: str, units: bool = True) -> str:
-    """The text without its typesetting. Fractions of whole numbers are written as `2 1/2`."""
+    """The text without LaTeX and Unicode formatting. Fractions of integers are written as `2 1/2`."""
     text = re.sub(" ?([¼-¾⅐-⅞])", lambda part: " " + unicodedata.normalize("NFKC", part[1]).replace("⁄", "/"), text)
     for pattern, spelling in _SPELLINGS.items():
         text = re.sub(pattern, spelling, text)

@@ -26,7 +26,7 @@ class RewardModel:
         name, label = spec.rsplit(":", 1) if ":" in spec and not Path(spec).is_dir() else (spec, "")
         self.name = Path(name).name
         self.source = Source(name, trust_remote_code)
-        self._place = str(Path(name).resolve()) if Path(name).is_dir() else name  # another reward may change folder
+        self._place = str(Path(name).resolve()) if Path(name).is_dir() else name  # another reward may call chdir
         self.tokenizer = Tokenizer(self.source)
         self.tokenizer.inner.truncation_side = "left"  # the reply is at the end
         labels = self.source.config.id2label
@@ -54,7 +54,7 @@ class RewardModel:
     @cached_property
     def model(self) -> Any:
         """Loaded on first use, after the checks that need no weights."""
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention builds a new plan for each input shape
         with loading(f"the reward model {self.source.name}"):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self._place, output_loading_info=True, use_kernels=False, **self._options
@@ -79,7 +79,7 @@ class RewardModel:
     def _score(self, rows: list[list[int]]) -> list[float]:
         config = self.model.config.get_text_config()
         own = pad = getattr(config, "pad_token_id", None)
-        if own is None:  # a decoder reads the last token that is not padding, so pad with one that ends no row
+        if own is None:  # a decoder scores the last non-padding token, so pad with an id that ends no row
             pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         ids, mask = (x.to(ranks.device()) for x in padded(rows, value=pad or 0))
         config.pad_token_id = pad

@@ -1,4 +1,4 @@
-"""Call the reward functions, check what they return, and add it up by weight."""
+"""Call the reward functions, check their results, and compute the weighted sum."""
 
 import asyncio
 import copy
@@ -114,8 +114,8 @@ class Rewards:
         conversational: bool = False,
     ) -> None:
         self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
-        self.turns = 1  # the most that an episode has
-        self.epoch = 0.0  # passes over the data before this step
+        self.turns = 1  # the maximum number of turns in an episode
+        self.epoch = 0.0  # epochs completed before this step
         specs = [spec for spec in specs if spec != "none"]
         require(
             len(weights) in (0, len(specs)), f"--reward-weights has {len(weights)} values for {len(specs)} rewards."
@@ -135,7 +135,7 @@ class Rewards:
         return sum(reward.function.nbytes for reward in self.rewards if isinstance(reward.function, RewardModel))
 
     def use_environments(self, kind: type, instances: Callable[[Sequence[Episode]], list[Any]]) -> None:
-        """Offer each episode's instance of an environment class, and count its `get_reward`, if it has one."""
+        """Pass environment instances to reward functions. Add the class's `get_reward` as a reward, if it has one."""
 
         def plain(environments: list[Any]) -> list[Any]:
             return [environment.get_reward() for environment in environments]
@@ -148,7 +148,7 @@ class Rewards:
             self.rewards.append(Reward(kind.__name__, awaited if inspect.iscoroutinefunction(get_reward) else plain, 1))
 
     def use_columns(self, names: Collection[str]) -> None:
-        """Offer these columns, under their own and their normal names, and check that no function needs others."""
+        """Pass these columns to rewards, also under normalized names. Refuse a function that needs a missing one."""
         self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
         for reward in self.rewards:
             hidden = ", ".join(sorted(reward.takes & {*STANDARD_INPUTS, *EXTRA_INPUTS} & {*names}))
@@ -199,7 +199,7 @@ class Rewards:
         return inputs
 
     def score(self, episodes: Sequence[Episode], step: int = 0, steps: int = 0) -> None:
-        """Set the episodes' rewards. One that no function scored gets NaN."""
+        """Set the episodes' rewards. An episode that no function scored gets NaN."""
         if not episodes:
             return
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps, epoch=self.epoch)
@@ -208,7 +208,7 @@ class Rewards:
             (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, state, logged)))
             for r in self.rewards
         ]
-        for episode in episodes:  # the first function's score stays first, whatever is logged
+        for episode in episodes:  # pass@k reads the first score, so add these before any `log_metric`
             episode.scores |= {reward.name: math.nan for reward in self.rewards}
             episode.token_rewards = [0.0] * episode.length
             episode.reward = math.nan if self.rewards else 0.0

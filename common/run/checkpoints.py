@@ -1,8 +1,8 @@
-"""Checkpoints that are whole or absent, load on any number of ranks, and hold no code.
+"""Checkpoints. They are written atomically, load on any number of ranks, and run no code when loaded.
 
 A checkpoint is a folder `step-N`. torch.distributed.checkpoint writes the tensors, under the keys
 `weights/NAME` (trainable ones only) and `optimizer/NAME/FIELD`. `state.json` holds the format version, the
-step, the size and CRC-32 of every other file, whatever else the run carries, and the CRC-32 of all that.
+step, the size and CRC-32 of every other file, the carried values (extra state passed to `Run.start`), and its own CRC.
 
 Format version 2 adds `values.pt`, for carried values that JSON would change and optimizer state that is not a
 tensor. Version 3 adds the tensors of carried modules, as `modules/NAME/KEY`. A checkpoint is written in the lowest
@@ -54,7 +54,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch's reader would unpickle anything. This one admits only descriptions of tensors."""
+    """torch's reader would unpickle anything. This one allows only tensor metadata."""
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
@@ -92,25 +92,25 @@ def _known_checksum(path: Path, changed_at: int) -> int:
     return _checksum(path)
 
 
-def _state_if_sound(folder: Path) -> dict[str, Any] | None:
+def _state_if_intact(folder: Path) -> dict[str, Any] | None:
     try:
         state = json.loads((folder / "state.json").read_text())
         version = state["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}. Upgrade plainrl to read it.")
-        sound = state.pop("checksum", None) in (None, _own_checksum(state))  # the first release wrote no checksums
+        intact = state.pop("checksum", None) in (None, _own_checksum(state))  # the first release wrote no checksums
         for name, size in state["files"].items():
             stat, checksum = (folder / name).stat(), state.get("checksums", {}).get(name)
-            sound &= stat.st_size == size and checksum in (None, _known_checksum(folder / name, stat.st_ctime_ns))
-        return state if sound else None
+            intact &= stat.st_size == size and checksum in (None, _known_checksum(folder / name, stat.st_ctime_ns))
+        return state if intact else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest sound checkpoint and its state, or None if there are no checkpoints."""
+    """The newest intact checkpoint and its state, or None if there are no checkpoints."""
     folders = step_folders(root).values()
     for folder in folders:
-        if state := _state_if_sound(folder):
+        if state := _state_if_intact(folder):
             return folder, state
         say(f"Passing over {folder}, which is damaged.")
     require(not folders, f"Every checkpoint in {root} is damaged. Restore one, or remove them to start again.")
@@ -122,7 +122,7 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def module_tensors(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """By their keys in a checkpoint. They share their memory with the modules."""
+    """The modules' tensors, by their keys in a checkpoint. They are not copies."""
     states = (module.state_dict(prefix=f"modules/{name}/") for name, module in modules.items())
     return {key: x for state in states for key, x in state.items() if isinstance(x, Tensor)}
 
@@ -150,7 +150,7 @@ def _storable(aside: dict[str, Any]) -> dict[str, Any]:
 
 
 def carried_aside(carried: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The carried values that JSON would not give back as they were, as `carried/NAME/FIELD`."""
+    """The carried values that a JSON round trip would change, keyed as `carried/NAME/FIELD`."""
     every = {f"carried/{name}/{field}": x for name, fields in carried.items() for field, x in fields.items()}
     return _storable({key: x for key, x in every.items() if not values.survives_json(x)})
 
@@ -163,7 +163,7 @@ def save(
     keep: int,
     modules: dict[str, nn.Module] | None = None,
 ) -> None:
-    """Write a checkpoint for `state["step"]`, and only then delete all but `keep` sound ones. All ranks call it."""
+    """Write a checkpoint for `state["step"]`, and only then delete all but `keep` intact ones. All ranks call it."""
     folder = root / f"step-{state['step']:06d}"
     draft = files.draft_of(folder)
     every: dict[str, Any] = module_tensors(modules or {})
@@ -200,14 +200,14 @@ def save(
             (draft / "state.json").write_text(json.dumps(state | {"checksum": _own_checksum(state)}))
             files.publish(folder)
             earlier = [path for step, path in step_folders(root).items() if step < state["step"]]
-            kept = islice((path for path in earlier if _state_if_sound(path)), keep - 1)
+            kept = islice((path for path in earlier if _state_if_intact(path)), keep - 1)
             for old in set(earlier) - set(kept):
                 files.remove(old)
         ranks.barrier()
 
 
 def _blank(field: str, saved: Any, weight: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
-    """Room for one field of a weight's optimizer state, placed and sharded as the optimizer would have it."""
+    """A zero tensor for one field of a weight's optimizer state, with the optimizer's device and sharding."""
     dtype = saved.properties.dtype
     if not saved.size:
         # Only a fused or capturable optimizer counts its steps on the weight's device.

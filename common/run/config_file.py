@@ -14,7 +14,7 @@ from common.flags import spelled
 from common.models.settings import ALL_LINEAR
 from common.run.lifecycle import RECORDS
 
-# In a run's config.json, and no part of the experiment.
+# These keys of a run's config.json do not define the experiment, so --config ignores them.
 NOT_TAKEN = {"script", "id", "started", "world_size", "versions", "output_dir", "resume", "config", *RECORDS}
 
 
@@ -33,7 +33,7 @@ def _read(path: Path) -> dict[str, Any]:
         other = f"{values['script']}.py"
         say(f"Warning: {path} is from a run of {other}. Only its flags are taken. To repeat that run, start {other}.")
     if values.get("steps") == 0 and values.get("dataset") == values.get("eval_dataset"):
-        values.pop("dataset", None)  # it only stood in for the training data that such a run lacks
+        values.pop("dataset", None)  # an evaluation-only run copied it from --eval-dataset
     earlier_default = {"lora_targets": list(ALL_LINEAR)} if values.get("lora_rank") else {}
     return earlier_default | {name: value for name, value in values.items() if name not in NOT_TAKEN}
 
@@ -47,7 +47,7 @@ def _words(name: str, value: Any) -> list[str]:
 
 
 def with_config(flags: type, words: list[str]) -> list[str]:
-    """The command line, after those of the file's flags that it does not have itself."""
+    """The file's flags, followed by the command line. A flag that is in both comes from the command line."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path, nargs="?")
     parser.add_argument("--lora-rank", "--lora_rank", nargs="?")

@@ -1,4 +1,4 @@
-"""The metrics of an evaluation that has several samples for a prompt, or several sets."""
+"""Evaluation metrics: pass@k, the standard error, and the split by held-out set."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from common.episodes import Episode, Prompt
 
 
 def held_out_sets(prompts: Sequence[Prompt]) -> dict[str, list[int]]:
-    """The numbers of the prompts under each prefix of the metrics: all of them, and each set's if there are several."""
+    """The prompts' indices for each metric prefix: `eval/` for all, and `eval/NAME/` if there are several sets."""
     sets: dict[str, list[int]] = {}
     for number, prompt in enumerate(prompts):
         sets.setdefault(f"eval/{prompt.held_out}/", []).append(number)
@@ -23,9 +23,9 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
-    """A prompt's samples are not independent, so the standard error is that of the prompts' means."""
+    """pass@k and the standard error. The latter uses each prompt's mean, since its samples are not independent."""
     groups: dict[object, list[Episode]] = {}
-    # A row's samples stay together, even if an environment began them with different words.
+    # A row's samples stay together, even if an environment gave them different prompts.
     for _, (first, *rest) in groupby(episodes, key=lambda e: e.seed[:-1] or id(e)):
         groups.setdefault(problem(first.prompt), []).extend([first, *rest])
     scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups.values())

@@ -1,4 +1,4 @@
-"""Write the trained policy as its starting folder with new weights, so that it loads wherever the start does.
+"""Export the policy as a copy of the starting model's folder with new weights, so it loads wherever that model does.
 
 transformers would write the config and the tokenizer in its newest format, which older versions misread.
 """
@@ -26,10 +26,10 @@ from common.policy import Policy
 from common.run import files
 from common.run.checkpoints import local_values
 
-# The start's files that an export keeps: configs, tokenizer and processor files, custom code and the licence.
+# The files that are copied: configs, tokenizer and processor files, custom code and the licence.
 KEPT = ["*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.model.v?", "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*"]
 KEPT += ["additional_chat_templates/*.jinja"]
-# These describe the start's weights, or the training that made them.
+# These describe the starting model's weights or training, so they are not copied.
 NOT_KEPT = ["*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json"]
 
 
@@ -80,7 +80,7 @@ def _copy_start(policy: Policy, folder: Path, processor_options: bool) -> None:
 
 
 def _has_same_tokenizer(policy: Policy, folder: Path) -> bool:
-    """It has not if a fork changed the tokenizer, or if the tokenizer needs a file that was not copied."""
+    """False if a fork changed the tokenizer, or if the tokenizer needs a file that was not copied."""
     with suppress(Exception):
         copied = AutoTokenizer.from_pretrained(folder, trust_remote_code=policy.source.trust_remote_code)
         pair = [(x.get_vocab(), x.chat_template, x.special_tokens_map) for x in (copied, policy.tokenizer.inner)]
@@ -97,7 +97,7 @@ def _apply_changes(stored: dict[str, Any], loaded: dict[str, Any], trained: dict
     stored.pop("quantization_config", None)
     stored |= dict.fromkeys(stored.keys() & {"dtype", "torch_dtype"}, dtype)
     for name, value in trained.items():
-        if isinstance(value, dict) and "model_type" in value:  # a part's config; an older file may not nest it
+        if isinstance(value, dict) and "model_type" in value:  # a sub-config; an older file may not nest it
             _apply_changes(stored.get(name) or stored, loaded.get(name, {}), value, dtype)
         elif value != loaded.get(name) and name not in ("dtype", "quantization_config", "_name_or_path"):
             stored[name] = value
@@ -114,13 +114,13 @@ def _add_stop_tokens(policy: Policy, path: Path) -> None:
 
 
 def sample_weights(weights: Sequence[Tensor]) -> Tensor:
-    """About a million of their values at most, always from the same places."""
+    """A strided sample of about a million weight values, always from the same positions."""
     stride = sum(weight.numel() for weight in weights) // 2**20 | 1
     return torch.cat([local_values(weight)[::stride].cpu().double() for weight in weights])
 
 
 def _warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
-    """The share that is kept is how far the rounded update goes in the direction of the true one."""
+    """Warn if rounding loses much of the update. The kept share is the rounded update projected on the true one."""
     update, rounded = after - before, after.to(dtype).double() - before.to(dtype).double()
     lost = 1 - rounded @ update / (update @ update)
     if lost > 0.1:
@@ -129,7 +129,7 @@ def _warn_of_rounding(before: Tensor, after: Tensor, dtype: torch.dtype) -> None
 
 
 def _gathered(policy: Policy, dtype: torch.dtype) -> dict[str, Tensor]:
-    """On rank 0, the whole state, or an adapter's alone."""
+    """Gather the state dict on rank 0. With LoRA, it holds only the adapter."""
     state, gathered = {}, {}  # tied weights stay one tensor
     for name, weight in policy.model.state_dict(keep_vars=True).items():
         if policy.save_adapter and not getattr(weight, "requires_grad", False):
@@ -162,7 +162,7 @@ def check_merge(source: Source, lora_rank: int) -> None:
 
 
 def _merged(policy: Policy, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
-    """Onto the weights as they are stored, since those in memory may be rounded, in 4 bits or in shards."""
+    """Merge the adapter into a freshly loaded base model. The one in memory may be rounded, 4-bit or sharded."""
     with tempfile.TemporaryDirectory() as adapter, torch.random.fork_rng(devices=[]):
         _save_adapter(policy, state, Path(adapter))
         source = Source(adapter, policy.source.trust_remote_code)
@@ -183,7 +183,7 @@ def export(
     merge_lora: bool = False,
     start_sample: Tensor | None = None,
 ) -> None:
-    """All ranks must call it. `figures` is the last evaluation. `start_sample` is `sample_weights` before training."""
+    """All ranks must call it. `figures` has the last evaluation's metrics. `start_sample` is taken before training."""
     merging, torch_dtype = merge_lora and policy.save_adapter is not None, getattr(torch, dtype)
     state = _gathered(policy, torch.float32 if merging else torch_dtype)
     if ranks.rank() == 0:

@@ -1,4 +1,4 @@
-"""Write to disk so that a crash leaves either the old state or the new."""
+"""Atomic writes: a crash leaves either the old state or the new one."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ def writing(what: Path) -> Iterator[None]:
         if not (from_rust or isinstance(error, OSError | SafetensorError | CheckpointException)):
             raise
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-        # torch.save hides a failed write behind a complaint about the file's position.
+        # torch.save reports a failed write as an unexpected file position.
         reason = "the file system took only part of it" if "unexpected pos" in str(cause) else brief(cause)
         fix = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
         raise UserError(f"Cannot write {what}: {reason}. {fix}") from None
@@ -40,7 +40,7 @@ def draft_of(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    """Delete a folder, first taking away the name under which it could pass for whole."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder is never taken for a complete one."""
     if path.exists():
         doomed = path.with_name(f".{path.name}.removed.partial")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -48,7 +48,7 @@ def remove(path: Path) -> None:
 
 
 def publish(path: Path) -> None:
-    """Put the finished draft of a file or folder in its place."""
+    """Flush the finished draft of a file or folder to disk, and rename it to `path`."""
     draft = draft_of(path)
     for written in (*draft.rglob("*"), draft):
         sync(written)

@@ -18,23 +18,23 @@ from common.task import TaskFlags
 class RunFlags(Flags):
     config: str | None = None  # take defaults from a run's config.json, or a TOML or JSON file of flags
     output_dir: str | None = None  # by default a new folder under runs/
-    resume: bool = False  # go on from the newest whole checkpoint in the folder, if there is one
+    resume: bool = False  # continue from the newest intact checkpoint in --output-dir, if there is one
     save_every: NonNegative[int] = 50  # steps between checkpoints; the last step always has one
-    keep_checkpoints: Positive[int] = 2  # older ones are deleted
-    export_every: NonNegative[int] = 0  # also write the model to models/ after every this many steps
-    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None  # of exported weights; by default float32
+    keep_checkpoints: Positive[int] = 2  # how many checkpoints to keep; older ones are deleted
+    export_every: NonNegative[int] = 0  # also export the model to models/ every this many steps; 0 never does
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None  # dtype of the export; by default float32
     merge_lora: bool = False  # export the whole model, with the adapter merged in
-    eval_every: NonNegative[int] = 20  # steps between evaluations, beside the first and the last
-    track: bool = False  # mirror the metrics to Weights & Biases
+    eval_every: NonNegative[int] = 20  # steps between evaluations; there is also one at the start and at the end
+    track: bool = False  # also log the metrics to Weights & Biases
     profile: bool = False  # write a torch profiler trace of one step
 
     def __post_init__(self) -> None:
-        """Without --lora-targets, a resumed run keeps those that it had. The first release had no such flag."""
+        """Without --lora-targets, a resumed run keeps its targets. A config.json without them means all-linear."""
         if isinstance(self, PolicyFlags) and self.resume and self.lora_rank and not self.lora_targets:
             with suppress(OSError, ValueError, TypeError, AttributeError):  # `Run` reports a config.json that is broken
                 earlier = json.loads(Path(f"{self.output_dir}/config.json").expanduser().read_text())
                 self.lora_targets: tuple[str, ...] = tuple(earlier.get("lora_targets", ALL_LINEAR))
-        getattr(super(), "__post_init__", bool)()  # that of the next group of flags, if it has one
+        getattr(super(), "__post_init__", bool)()  # the next base class's, if it has one
 
     def check(self) -> None:
         super().check()
@@ -48,9 +48,9 @@ class OfflineFlags(RunFlags, PolicyFlags, DataFlags):
 
 @dataclass(kw_only=True)
 class OnlineFlags(RunFlags, TaskFlags):
-    """For a script that samples and scores its own."""
+    """For a script that samples and scores its own completions."""
 
-    save_rollouts: bool = False  # write every group to rollouts.jsonl, or to eval_rollouts.jsonl
+    save_rollouts: bool = False  # save all completions to rollouts.jsonl and eval_rollouts.jsonl
 
 
 def check_sharding(parallel: str, shard_size: int | None, cpu_offload: bool, load_in_4bit: bool) -> None:

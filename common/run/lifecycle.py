@@ -1,4 +1,4 @@
-"""A run's folder and its life: claim it, resume, log and checkpoint each step, stop on a signal, export."""
+"""A run's lifecycle: lock its folder, resume, log and checkpoint each step, stop on a signal, and export."""
 
 import contextlib
 import copy
@@ -35,8 +35,8 @@ from common.run.metrics import Meter, now
 
 OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
 DATA_VERSION = 1  # raise it when the same files give other prompts, so that older runs still resume
-RECORDS = {"fingerprints", "earlier"}  # in config.json, beside the flags and the facts of the latest start
-# Rounding gives under 1e-4 in float32, and 0.026 on SmolLM2-135M in bfloat16.
+RECORDS = {"fingerprints", "earlier"}  # keys of config.json that are not flags, and that outlive a resume
+# Rounding alone gives a sampler_gap under 1e-4 in float32, and of 0.026 on SmolLM2-135M in bfloat16.
 MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}
 SAMPLER_GAP_WARNING = (
     "Warning: sampler_gap is far above what rounding explains, so the tokens were not sampled from the model that is "
@@ -56,7 +56,7 @@ def _versions() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run knows of the script that makes it."""
+    """What a run knows about the script that started it."""
 
     text: bytes | None = None
     fixed_flags: Collection[str] = ()
@@ -65,7 +65,7 @@ class Origin:
 
 
 class Run:
-    """All ranks make every call. `flags` is recorded; the keyword arguments are the flags of the same names."""
+    """Every rank must call every method. `flags` goes to config.json. Keyword arguments are flags of the same names."""
 
     def __init__(
         self,
@@ -101,8 +101,8 @@ class Run:
         self.origin = run_origin or import_module("common._released").ORIGIN
         self._say_once = cache(say)
         self._other_rows = False
-        self._first = 1  # the first step that this process makes
-        self._phase = "sampling"  # of a step; then "updating" from its first optimizer step, and then "evaluating"
+        self._first = 1  # the first step that this process runs
+        self._phase = "sampling"  # becomes "updating" at the first optimizer step, and then "evaluating"
         if merge_lora:
             check_merge(Source(flags["model"], flags["trust_remote_code"]), flags["lora_rank"])
         if track:
@@ -120,7 +120,7 @@ class Run:
         return cls(script.stem, flags, output_dir=args.output_dir, steps=steps, run_origin=origin, **options)
 
     def _holds_earlier_run(self) -> bool:
-        """Without --resume, such a folder is refused."""
+        """Whether the folder holds an earlier run. Raises if it does and --resume is not set."""
         used = any((self.folder / name).exists() for name in OWN_FILES)
         require(self.resume or not used, f"{self.folder} holds an earlier run. Pass --resume, or another --output-dir.")
         return used
@@ -132,7 +132,7 @@ class Run:
             self.started = datetime.fromisoformat(self.previous["started"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
-        # A run that kept no script may bear the name of the one that its own was copied from. Its flags must tell.
+        # An old run has no copy of its script, and a fork's run may record the original's name. So compare flags.
         kept_script = (self.folder / f"{self.previous.get('script')}.py").exists()
         renamed = self.origin.text and not kept_script and self.previous.keys() - RECORDS <= self.config.keys()
         for name in self.origin.fixed_flags if renamed else ("script", *self.origin.fixed_flags):
@@ -150,7 +150,7 @@ class Run:
             say("Flags that differ from the earlier run: " + "; ".join(changes))
 
     def identify(self, **fingerprints: str) -> None:
-        """Record what the run is made from, and refuse to resume from anything else."""
+        """Record the fingerprints of the data or the model. Refuse to resume if they have changed."""
         before = self.previous.get("fingerprints", {})
         self.config["fingerprints"] = self.config.get("fingerprints", before) | fingerprints | {"version": DATA_VERSION}
         for name, value in fingerprints.items():
@@ -165,7 +165,7 @@ class Run:
             )
 
     def _claim(self) -> None:
-        """Lock the folder. Workers outlive a torchrun that was killed, and two writers would ruin it."""
+        """Lock the folder. Workers can outlive a killed torchrun, and two writers would corrupt the run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = (self.folder / ".lock").open("w")
         try:
@@ -174,7 +174,7 @@ class Run:
             raise UserError(f"Another process is still writing to {self.folder}. Stop it first.") from None
         except OSError:
             pass  # some network file systems have no locks
-        self._holds_earlier_run()  # one may have begun while the model was loading
+        self._holds_earlier_run()  # another run may have started while the model was loading
 
     def _keep_script(self, step: int) -> None:
         """Copy the script into the folder. If it has been edited since, the earlier copies stay too."""
@@ -189,7 +189,7 @@ class Run:
             say(f"The script differs from {copies[-1]}, and is kept as {path.name}.")
 
     def start(self, policy: Policy, optimizer: torch.optim.Optimizer, **carried: Any) -> int:
-        """Open the folder and load its newest checkpoint, if any. Returns the number of steps already made.
+        """Open the folder and load its newest checkpoint, if any. Returns the number of finished steps.
 
         Checkpoints also hold `carried`: the fields of a dataclass, or the tensors of a module. None is left out.
         """
@@ -256,9 +256,9 @@ class Run:
         return state
 
     def evaluation_due(self, step: int) -> bool:
-        """Ask when the step's updates are over: from then on, a signal or a failed reward saves the step as it is.
+        """Whether to evaluate now. Call it after the step's updates: then a signal or a failed reward saves this step.
 
-        For the step that a run resumes at, it says whether that step's evaluation was cut short.
+        For the step that a run resumes from, it returns whether that step's evaluation was interrupted.
         """
         if self._phase == "updating":
             self._phase = "evaluating"
@@ -268,7 +268,7 @@ class Run:
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[Meter]:
-        """Yields the step's meter. Afterwards: log, save if that is due, and end the run if something asks for that."""
+        """Yields the step's meter. Afterwards it logs, saves if a checkpoint is due, and exits if interrupted."""
         meter, cut = self.origin.meter(), None
         before = copy.deepcopy(self._carried_fields()) if step > self._saved + 1 else {}
         self._phase, self._modules_before = "sampling", self._module_checksums()
@@ -279,7 +279,7 @@ class Run:
                 try:
                     interrupts.allowed = self._can_stop
                     yield meter
-                    ranks.gather([])  # the last place to learn that another rank was cut short
+                    ranks.gather([])  # the last chance to learn that another rank was interrupted
                 except (Interrupted, UserCodeError) as error:
                     cut = error
                 finally:
@@ -301,13 +301,13 @@ class Run:
         return checkpoints.checksums(checkpoints.module_tensors(self.modules))
 
     def _can_stop(self) -> bool:
-        """Whether the weights are those of a whole step, either this one or the one before."""
+        """Whether the weights can be saved: this step's updates have either not begun or all finished."""
         if self._phase == "sampling" and self._module_checksums() != self._modules_before:
             self._phase = "updating"
         return self._phase != "updating"
 
     def _save_or_stop(self, step: int, before: dict[str, Any], cut: BaseException | None) -> None:
-        """`cut` is what ended the step early on this rank, and `before` has the carried values from its start."""
+        """`cut` is the exception that ended the step on this rank. `before` has the carried values at its start."""
         signals, whole = zip(*ranks.gather([(interrupts.received, not cut or self._can_stop())]), strict=True)
         due = step == self.steps or (self.save_every and step % self.save_every == 0)
         undone = cut and self._phase == "sampling"
@@ -362,7 +362,7 @@ class Run:
                 self.logs.write(step, metrics, meter.episodes, meter.held_out)
                 if step >= self._first:
                     self.logs.count_idle(meter.idle or metrics.get("grad_norm") == 0)
-        if step == self._first:  # a value that cannot be saved then costs one step, and not all until a save
+        if step == self._first:  # fail now, and not at the first save, if a carried value cannot be saved
             checkpoints.carried_aside(self._carried_fields())
         if step and self.export_every and step % self.export_every == 0:
             self._export(self.folder / "models" / f"step-{step:06d}")

@@ -22,7 +22,7 @@ from common.run import files
 
 JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl")
 SAMPLES = 4
-QUIET_STEPS = 5  # this many steps in a row without a learning signal earn a warning
+QUIET_STEPS = 5  # warn after this many steps in a row without a learning signal
 ON_THE_BAR = {
     "reward/mean": "reward={:.3f}",
     "length/mean": "length={:.0f}",
@@ -69,7 +69,7 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
 
 
 def _groups(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
-    """A group is split if its environments began it with different words."""
+    """The episodes by group. A group is split if its environments gave it different prompts."""
     for _, members in groupby(episodes, key=lambda episode: episode.seed[:-1]):
         by_prompt: dict[tuple[int, ...], list[Episode]] = {}
         for episode in members:
@@ -107,15 +107,15 @@ def _keep_whole_lines(path: Path, size: int) -> None:
 
 
 class Logs:
-    """Lives on rank 0. Each step's writes are flushed, so a failed one stops the run at once."""
+    """Exists only on rank 0. Each step's writes are flushed, so a failed write stops the run at once."""
 
     def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int]) -> None:
-        """Go on after step `start`, dropping whatever the journals gained beyond `sizes`."""
+        """Continue after step `start`. The .jsonl files are truncated to the `sizes` that the checkpoint recorded."""
         self.folder, self.start, self.steps = folder, start, steps
         for name in JOURNALS:
             if (folder / name).exists():
                 _keep_whole_lines(folder / name, sizes.get(name, 0))
-        # TensorBoard forgets what an attempt that died had logged from `purge_step` on.
+        # TensorBoard discards what a crashed attempt logged from `purge_step` on.
         self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
         self.tracker: Any = None
@@ -127,7 +127,7 @@ class Logs:
         return path.read_bytes().splitlines(keepends=True) if path.exists() else []
 
     def last_evaluation(self) -> dict[str, Any]:
-        """Its step and metrics. They come from the journal, since the evaluation may be older than this process."""
+        """The last evaluation's step and metrics. They are read from metrics.jsonl, since it may precede a resume."""
         row = json.loads(next((line for line in reversed(self._lines()) if b'"eval/' in line), "{}"))
         return {name: value for name, value in row.items() if name == "step" or name.startswith("eval/")}
 
@@ -139,7 +139,7 @@ class Logs:
         self.tracker.define_metric("*", step_metric="step")
 
     def _keep_images(self, images: Sequence[str | bytes]) -> list[str]:
-        """Paths by which gpo.py finds the images from rollouts.jsonl. Images without a file get one."""
+        """The image paths to write in rollouts.jsonl, for gpo.py. An image given as bytes is saved to a file."""
         paths = []
         for image in images:
             if isinstance(image, bytes):
@@ -164,7 +164,7 @@ class Logs:
         row = {name: _finite(value) for name, value in sorted(values.items())}
         whole = {"step": step} | row
         with (self.folder / "metrics.jsonl").open("ab") as file:
-            # The evaluation that a resume makes up for joins the line that its step already has.
+            # If a resume repeats an interrupted evaluation, merge its metrics into that step's existing line.
             for line in self._lines()[-1:] if step == self.start else ():
                 if (earlier := json.loads(line))["step"] == step:
                     whole = earlier | whole
@@ -201,7 +201,7 @@ class Logs:
             say(f"Warning: no learning signal in the last {self.quiet_steps} steps. {fix}")
 
     def sync(self) -> dict[str, int]:
-        """Make the journals durable. Returns their sizes."""
+        """Flush the .jsonl files to disk. Returns their sizes."""
         paths = [path for name in JOURNALS if (path := self.folder / name).exists()]
         for path in paths:
             files.sync(path)

@@ -38,17 +38,17 @@ class Meter:
         self.values: dict[str, float] = {}
         self.episodes: Sequence[Episode] = ()
         self.held_out: Sequence[Episode] = ()
-        self.idle = False  # the script sets it for a step with no learning signal. Several in a row earn a warning
+        self.idle = False  # set by the script if a step has no learning signal; several in a row cause a warning
         self.notes: list[str] = []  # each is printed once in a run
         self._timing: list[str] = []
         self._sums: dict[str, tuple[Tensor, int]] = {}
 
     def set(self, values: Mapping[str, float | Tensor]) -> None:
-        """Record metrics that every rank knows in full."""
+        """Record metrics that already cover all ranks."""
         self.values |= {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
 
     def spread(self, name: str, values: Tensor) -> None:
-        """Record the mean, least and greatest of values that every rank knows in full, leaving out NaN."""
+        """Record the mean, min and max of values that already cover all ranks. NaN is ignored."""
         known = values[~values.isnan()].double()
         known = known if len(known) else known.new_full((1,), math.nan)
         self.set({f"{name}/mean": known.mean(), f"{name}/min": known.min(), f"{name}/max": known.max()})
@@ -64,7 +64,7 @@ class Meter:
         self._sums[name] = (value.detach().double() + self._sums.get(name, (0, 0))[0], int(ranks.rank() == 0))
 
     def gradient(self, norm: Tensor, learning_rate: float) -> None:
-        """Record one optimizer step, which was skipped if the gradient's norm is not finite."""
+        """Record one optimizer step. It counts as skipped if the gradient norm is not finite."""
         self.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
         self.set({"learning_rate": learning_rate})
 
@@ -100,7 +100,7 @@ class Meter:
             self.set({f"{prefix}tool_calls": len(failed) / len(episodes), f"{prefix}tool_failures": share})
 
     def describe_tokens(self, name: str, values: Tensor) -> None:
-        """Record the mean of a metric [N] for each chosen token of the held-out episodes."""
+        """Record the mean of a per-token metric [N] over the sampled tokens of the held-out episodes."""
         each = values.cpu().split([episode.length for episode in self.held_out])
         for prefix, numbers in held_out_sets([episode.prompt for episode in self.held_out]).items():
             self.set({prefix + name: torch.cat([each[i] for i in numbers]).mean()})
@@ -119,7 +119,7 @@ class Meter:
         self.set({"completion_tokens": sum(episode.length for episode in episodes)})
         logps = np.concatenate([episode.sampler_logps for episode in episodes])
         if len(logps):
-            self.set({"entropy": -logps.mean()})  # the sampler's estimate, which stands if none is trained
+            self.set({"entropy": -logps.mean()})  # the sampler's estimate, used if no token is trained
 
     def result(self) -> dict[str, float]:
         """All metrics, over all ranks. All ranks must call it."""

@@ -1,4 +1,4 @@
-"""Store the values that a run carries so that they return as they were, or refuse them."""
+"""Save and load the extra values in a checkpoint. A value that cannot be restored exactly is refused."""
 
 import array
 import io
@@ -16,7 +16,7 @@ from common import ranks
 from common.episodes import Episode, Prompt
 from common.errors import brief, require
 
-# Beside what torch's own safe loader builds. A prompt's ids are an array.
+# Allowed in addition to the types that torch's weights_only loader accepts. A prompt's ids are an array.
 SAFE_TYPES: list[Any] = [Episode, Prompt, array.array, array._array_reconstructor]  # type: ignore[attr-defined]
 SAFE_TYPES += [date, datetime, time, timedelta, timezone, Decimal]  # which a Parquet row may hold
 
@@ -30,19 +30,19 @@ def survives_json(value: Any) -> bool:
 
 
 def load(file: Path | io.BytesIO) -> Any:
-    """Runs no code from the file. Rank 0 wrote it, so what was on its GPU goes to this rank's."""
+    """Load without running code. Rank 0 wrote the file, so tensors on its GPU move to this rank's device."""
     with torch.serialization.safe_globals(SAFE_TYPES):
         return torch.load(file, map_location={"cuda:0": str(ranks.device())}, weights_only=True)
 
 
 def obstacle(value: Any) -> str | None:
-    """What in the value keeps it from being stored and loaded again, if anything."""
+    """The type or error that prevents saving and loading the value, or None."""
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)
         load(io.BytesIO(buffer.getvalue()))
     except (pickle.PickleError, TypeError, AttributeError) as error:
-        unsafe = re.search(r"GLOBAL ([\w.]+)", str(error))  # torch names the type amid advice that does not apply
+        unsafe = re.search(r"GLOBAL ([\w.]+)", str(error))  # keep only the type's name from torch's long message
         return unsafe[1] if unsafe else brief(error)
     return None
 
