@@ -55,7 +55,7 @@ def _handle(announce: bool, number: int, _: object) -> None:
     if received == number == signal.SIGINT:
         raise KeyboardInterrupt
     if announce and not received:
-        os.write(2, b"\nStopping: a checkpoint follows.\n")  # print is not safe in a handler
+        os.write(2, b"\nStopping: saving a checkpoint first.\n")  # print is not safe in a handler
     received = received or number
     if _anywhere and allowed():
         _thread.start_new_thread(_signal_again, ())  # `threading` takes locks, which a handler must not

@@ -172,7 +172,7 @@ class Task:
         """Create and reset an environment instance for each episode. `reset` may add text to the prompt."""
         if self.environment and self.environment.kind:
             for episode, text in zip(episodes, self.environment.reset(episodes), strict=True):
-                with located(f"{self.environment.name} cannot begin with what `reset` returned"):
+                with located(f"{self.environment.name} cannot use the text that `reset` returned"):
                     episode.prompt = self._form.appended(episode.prompt, text) if text else episode.prompt
                     require(self.environment.has_room(episode, 0), "the model's context would have no room for a reply")
             ranks.gather([])  # if a signal interrupted a reset, all ranks must know before they gather weights

@@ -51,7 +51,7 @@ class ControlTokens:
         """A copy of the tokenizer for escaped text. Its normalizer deletes each BREAK."""
         speller = copy.deepcopy(self.tokenizer)
         backend = getattr(speller, "backend_tokenizer", None)
-        require(backend, "the text holds a control token, which this model's tokenizer cannot spell out")
+        require(backend, "the text has a control token, which this tokenizer cannot encode as plain text")
         assert backend is not None
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
@@ -66,5 +66,5 @@ class ControlTokens:
         for token in self._texts - {self.tokenizer.unk_token}:
             if BREAK.join(token) in text:  # a unigram tokenizer may also have it as an ordinary piece
                 same = ids.count(self.tokenizer.convert_tokens_to_ids(token)) <= text.count(token)
-                require(same, f"the text holds the control token {token}, which this tokenizer cannot spell out")
+                require(same, f"this tokenizer cannot encode the control token {token} as plain text")
         return ids

@@ -159,7 +159,7 @@ class Environment:
 
     def _extend(self, episode: Episode, result: Any) -> bool:
         """Append the environment's reply. Returns False if the context has no room for it and another turn."""
-        with located(f"{self.name} returned something wrong"):
+        with located(f"{self.name} returned an invalid value"):
             messages = as_messages(as_content(result))
             valid = messages and all(m["role"] != "assistant" and isinstance(m["content"], str) for m in messages)
             require(valid, "return None, or text messages that are not the assistant's")
@@ -167,7 +167,7 @@ class Environment:
         episode.finished = False
         if size > MAX_ANSWER_CHARS and not self.function:  # it cannot fit, so do not tokenize it
             return False
-        with located(f"{self.name} gave an answer that the model cannot be shown"):
+        with located(f"{self.name} returned a reply that cannot be given to the model"):
             require(size <= MAX_ANSWER_CHARS, f"it has {size:,} characters, and at most {MAX_ANSWER_CHARS:,} fit")
             ids = self.tokenizer.checked(self.tokenizer.between_turns(episode, messages))
         if not self.has_room(episode, len(ids)):

@@ -225,7 +225,7 @@ class Template:
         # A finished reply does not start with this template's generation prompt. Only the thought may differ.
         require(shown or (thinks and not thinking.header), f"{self.name} would drop the reply's reasoning")
         start, whole = thinking.before(opening), written(with_thought(message, ""))
-        require(thinks and whole.startswith(start), f"{self.name} writes a reply that does not follow its own prompt")
+        require(thinks and whole.startswith(start), f"{self.name} writes replies without its generation prompt")
         _, closed, answer = whole[len(start) :].rpartition(thinking.close)
         if state == "closed":
             return answer.lstrip("\n")

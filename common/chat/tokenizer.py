@@ -276,7 +276,7 @@ class Tokenizer:
             return self.encode(text_of(message)) + stops[:1] * finished
         options = episode.prompt.options
         if context[-1]["role"] == "assistant" and not episode.turns:
-            require(plain, "a reply that the prompt has begun can go on only with text")
+            require(plain, "a prefilled reply can continue only with text, not tool calls or reasoning")
             text = template.control.escape(text_of(message)) + template.ending(context[:-1], options)
         else:
             text = template.reply(context, message, options)
@@ -312,7 +312,7 @@ class Tokenizer:
         message = {"role": "assistant", "content": "", "tool_calls": calls}
         result = {"role": "tool", "name": WORD, "content": "."}
         try:
-            require(WORD in template.render([QUESTION], options), f"{template.name} does not show them")
+            require(WORD in template.render([QUESTION], options), f"{template.name} does not render tools")
             self.stop_at_end_of(message, options, last=True)
             text = self._stop_pattern.split(template.reply([QUESTION], message, options))[0]
             template.between([QUESTION, message], [result], options, self._stop_pattern)
@@ -321,5 +321,5 @@ class Tokenizer:
         text = text if template.thinking.header else template.thinking.split(text)[1]
         fitting = [syntax for syntax in SYNTAXES.values() if syntax(text, options["tools"])[0] == calls]
         known = "; ".join(SYNTAXES)
-        require(fitting, f"{name} cannot use tools: it writes calls in none of the known ways ({known}).")
+        require(fitting, f"{name} cannot use tools: its tool call format is not supported. Supported: {known}.")
         self.calls = fitting[0]

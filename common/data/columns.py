@@ -142,7 +142,7 @@ class Columns:
         if isinstance(choices, list) and type(gold) is int:  # the gold is an index, but the model sees letters
             fix = "Give the choices' letters instead"
             require(
-                0 <= gold < min(len(choices), 26), f"the gold answer {gold} numbers no choice, counted from 0. {fix}"
+                0 <= gold < min(len(choices), 26), f"the gold answer {gold} is not a 0-based index of a choice. {fix}"
             )
             gold = ascii_uppercase[gold]
         try:
@@ -170,7 +170,7 @@ def with_images(row: Row, messages: list[Message], folder: Path) -> tuple[list[M
     require(not kinds, f"messages can hold text and images, but not {', '.join(sorted(kinds))}")
     images = [_image(value, folder) for value in (listed if isinstance(listed, list) else [listed]) or places]
     if places:
-        require(len(places) == len(images), f"the messages have {len(places)} places for {len(images)} images")
+        require(len(places) == len(images), f"the messages have {len(places)} image parts for {len(images)} images")
     elif images:
         first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
         text = {"type": "text", "text": text_of(messages[first]).replace("<image>", "")}

@@ -123,12 +123,12 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
         if not group:
             tally.drop(where, "no completion has both text and a score")
         elif model.kind != "encoder-decoder" and max(len(episode.sequence) for episode in group) > model.context:
-            tally.drop(where, f"prompt and completion are past the model's context of {model.context}")
+            tally.drop(where, f"prompt and completion exceed the model's context of {model.context}")
         else:
             groups.append(group)
 
     cut = sum(not episode.finished for group in groups for episode in group)
-    summary = f"{SHAPES[shape]}, with {cut:,} completions cut and {left_out:,} unscored or empty"
+    summary = f"{SHAPES[shape]}, with {cut:,} completions truncated and {left_out:,} unscored or empty"
     tally.report(len(groups), "groups", summary + unused)
     return groups
 

@@ -68,7 +68,7 @@ def _jsonl(path: Path) -> Rows:
                 raise UserError(f"{where}: {TOO_DEEP}.") from None
             except ValueError as error:
                 cause = f", column {error.colno}: {error.msg}" if isinstance(error, JSONDecodeError) else f": {error}"
-                raise UserError(f"{where}{cause}. Each line must be one JSON object; name other JSON .json.") from None
+                raise UserError(f"{where}{cause}. Expected one JSON object a line, or a .json file.") from None
             yield _check_row(where, row)
 
 

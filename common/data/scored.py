@@ -66,7 +66,7 @@ def _own_prompt(row: Row, contents: list[Any]) -> Content:
     else:
         prompt = _shared_turns(contents)
     fix = f'Name one of {brief(list(row))} as --prompt "{{column}}"'
-    require(prompt, f"the pair shares no start to serve as its prompt. {fix}")
+    require(prompt, f"chosen and rejected have no common prefix to use as the prompt. {fix}")
     return prompt
 
 

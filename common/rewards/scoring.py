@@ -64,7 +64,7 @@ def _plain(value: Any) -> Any:
 def _number(name: str, value: Any) -> float:
     value = _plain(value)
     if value is not None and not isinstance(value, Real):
-        raise UserError(f"The reward {name} returned {brief(value, 80)} where a number or None belongs.")
+        raise UserError(f"The reward {name} returned {brief(value, 80)} instead of a number or None.")
     if isinstance(value, int) and value.bit_length() > 1000:
         value = math.inf
     score = math.nan if value is None else float(value)

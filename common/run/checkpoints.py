@@ -112,7 +112,7 @@ def newest(root: Path) -> tuple[Path, dict[str, Any]] | None:
     for folder in folders:
         if state := _state_if_intact(folder):
             return folder, state
-        say(f"Passing over {folder}, which is damaged.")
+        say(f"Skipping {folder}, which is damaged.")
     require(not folders, f"Every checkpoint in {root} is damaged. Restore one, or remove them to start again.")
     return None
 
@@ -145,7 +145,7 @@ def _storable(aside: dict[str, Any]) -> dict[str, Any]:
     for key, value in aside.items():
         obstacle = values.obstacle(value)
         kinds = "numbers, text, tensors and episodes, in lists, tuples, sets and dicts"
-        require(not obstacle, f"A checkpoint cannot hold {key}, because of {obstacle}. It takes {kinds}.")
+        require(not obstacle, f"A checkpoint cannot hold {key}, because of {obstacle}. It can hold {kinds}.")
     return aside
 
 

@@ -22,7 +22,7 @@ def writing(what: Path) -> Iterator[None]:
             raise
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         # torch.save reports a failed write as an unexpected file position.
-        reason = "the file system took only part of it" if "unexpected pos" in str(cause) else brief(cause)
+        reason = "only part of it was written" if "unexpected pos" in str(cause) else brief(cause)
         fix = "If the disk is full, free some space. Then --resume continues from the last whole checkpoint."
         raise UserError(f"Cannot write {what}: {reason}. {fix}") from None
 

@@ -209,7 +209,7 @@ class Run:
         if earlier := self.previous.get("earlier", []) + change:
             self.config["earlier"] = earlier
         if policy.settings.longest - 1 > policy.budget:
-            say(f"An episode longer than the {policy.budget} of --micro-batch-tokens will get a pass of its own.")
+            say(f"An episode longer than --micro-batch-tokens {policy.budget} will get its own micro-batch.")
         if ranks.rank() == 0:
             with files.writing(self.folder):
                 files.draft_of(self.folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
@@ -218,7 +218,7 @@ class Run:
                 self.logs = Logs(self.folder, done, self.steps, state["journals"])
                 for step, path in checkpoints.step_folders(self.folder / "models").items():
                     if step > done:
-                        say(f"Removing {path}: the run makes that step again.")
+                        say(f"Removing {path}: the resumed run repeats that step.")
                         files.remove(path)
             if self.track:
                 self.logs.track(self.config)
@@ -237,7 +237,7 @@ class Run:
             require(not lost, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
             return state
         fix = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
-        require(done <= self.steps, f"The run has made {done} steps, more than --steps {self.steps}. {fix}")
+        require(done <= self.steps, f"The run has finished {done} steps, more than --steps {self.steps}. {fix}")
         if self._other_rows:
             then, today = (
                 state["carried"].get("order", {}).get("size"),
@@ -246,7 +246,7 @@ class Run:
             say(
                 f"Warning: the data gave {then} rows when an earlier release made this run. It gives {today} now, and "
                 "has another fingerprint. This release reads some rows differently, so it cannot tell whether the "
-                "files have changed. The run goes on with today's rows."
+                "files have changed. The run continues with the current rows."
             )
         for name, fields in checkpoints.load(folder, self.policy, self.optimizer, self.modules).items():
             require(name in self.carried, f"Cannot resume: {folder} carries `{name}`, and this script does not.")
@@ -319,7 +319,7 @@ class Run:
             checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep, self.modules)
             self._saved = last
         if cut or (any(signals) and step < self.steps):
-            say(f"Stopped after step {self._saved}. To go on, add --resume --output-dir {self.folder}")
+            say(f"Stopped after step {self._saved}. To continue, add --resume --output-dir {self.folder}")
             if isinstance(cut, UserCodeError):
                 raise cut
             ranks.barrier()  # if another rank has an error to report, this waits until that rank has left

@@ -90,7 +90,7 @@ def _samples(episodes: Sequence[Episode]) -> str:
         lines = [f"prompt: {text_of(messages[-1])[-500:]}"]
         lines += [f"{turn['role']}: {_shown(turn)}" for turn in episode.turns]
         blocks.append(
-            "\n".join([*lines, f"reward: {episode.reward:.3g}" + ("" if episode.finished else " (cut short)")])
+            "\n".join([*lines, f"reward: {episode.reward:.3g}" + ("" if episode.finished else " (truncated)")])
         )
     return code_block("\n\n".join(blocks))
 
@@ -98,7 +98,7 @@ def _samples(episodes: Sequence[Episode]) -> str:
 def _keep_whole_lines(path: Path, size: int) -> None:
     """Keep the lines that start in the first `size` bytes. The last may have gained an evaluation since."""
     if path.stat().st_size < size:
-        say(f"Warning: {path} has lost its end. Its whole lines are kept.")
+        say(f"Warning: {path} is shorter than at the checkpoint. Its complete lines are kept.")
     with path.open("r+b") as file:
         end = 0
         while end < size and (line := file.readline()).endswith(b"\n"):
@@ -192,7 +192,7 @@ class Logs:
         self.bar.set_postfix_str(" ".join(fields), refresh=False)
         self.bar.update()
         if values.get("skipped_updates"):
-            say(f"Warning: step {step} had a gradient that was not finite, and did not apply it.")
+            say(f"Warning: step {step} had a gradient that was not finite (NaN or inf), so that update was skipped.")
 
     def count_idle(self, idle: bool) -> None:
         self.quiet_steps = self.quiet_steps + 1 if idle else 0

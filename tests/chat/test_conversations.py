@@ -354,7 +354,7 @@ def test_a_tool_message_from_a_function_is_seen_or_stops_the_run(family, name):
     ("name", "tool", "message"),
     [
         ("llama3", "add", "cannot use tools"),
-        ("glm5", "add", "none of the known"),
+        ("glm5", "add", "tool call format is not supported"),
         ("qwen3", "echo", "needs type hints"),
     ],
 )

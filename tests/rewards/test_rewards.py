@@ -234,7 +234,7 @@ def test_async_functions_run_together(score):
         ([1.0], "f0 returned 1 values for 2"),
         (1.0, "f0 returned 1.0 for 2"),
         (None, "f0 returned None"),
-        (["1", 1], "f0 returned '1' where a number"),
+        (["1", 1], "f0 returned '1' instead of a number"),
         ([1, -math.inf], "f0 returned -inf"),
         ([[1, 2], 1], "2 token rewards for a completion of 3"),
     ],

@@ -91,7 +91,7 @@ def test_sigterm_to_torchrun_saves_on_all_ranks(flags):
     with pytest.raises(UserError, match="still writing"):
         train("ppo", **flags)
     process.terminate()
-    assert "To go on, add --resume" in process.communicate(timeout=60)[0]
+    assert "To continue, add --resume" in process.communicate(timeout=60)[0]
     assert saved(flags["output_dir"]) == [read_jsonl(journal)[-1]["step"]]
 
 
@@ -235,7 +235,7 @@ def test_an_earlier_run_is_never_changed_by_a_refused_one(flags, copied, model, 
         ("ppo", {"system_prompt": "be brief"}, "the prompts made from them"),
         ("ppo", {"model": model("llama", 1)}, "--model"),
         ("ppo", {"lora_rank": 2}, "--lora-rank was 0"),
-        ("ppo", {"steps": 5}, "has made 6 steps"),
+        ("ppo", {"steps": 5}, "has finished 6 steps"),
         ("rloo", {}, "the script was ppo"),
     ]:
         with pytest.raises(UserError, match=message):
