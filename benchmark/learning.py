@@ -69,7 +69,7 @@ def main(args: Args) -> None:
                 else:
                     missing.append((name, label, seed))
     for name, label, seed in missing:
-        results = Results(args.results / "learning" / f"{name}.json", timed=name in ("arithmetic", "defaults"))
+        results = Results(args.results / "learning" / f"{name}.json", timed=name == "arithmetic")
         if name == "sentiment":
             results.get("untrained", partial(fluency.judge, SENTIMENT_POLICY))
         results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed))

@@ -142,11 +142,8 @@ def report(folder: Path) -> None:
         if found := variants(folder, section.__name__):
             section(folder, found)
     header = ["Script", "Steps", "Held-out metric", "Before", "After"]
-    rows = [
-        [*before_and_after("defaults", label, runs), spread([run["wall_seconds"] / 60 for run in runs], 1)]
-        for label, runs in variants(folder, "defaults").items()
-    ]
-    publish(folder, "defaults", [*header, "Minutes in all"], rows)
+    rows = [before_and_after("defaults", label, runs) for label, runs in variants(folder, "defaults").items()]
+    publish(folder, "defaults", header, rows)
     rows = [
         [name, *before_and_after(name, label, runs)]
         for name in ("encoder-decoder", "images", "teacher")
