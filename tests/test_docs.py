@@ -32,6 +32,7 @@ COMMANDS = [found for text in PAGES.values() for found in commands(text)]
 def test_every_flag_in_the_docs_exists():
     modules = [
         *SCRIPTS,
+        *("examples.minimal_grpo", "examples.minimal_ppo"),
         *(f"benchmark.{name}" for name in ("speed", "sampler", "size", "plot", "logprobs", "learning", "gpu.__main__")),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
@@ -40,6 +41,7 @@ def test_every_flag_in_the_docs_exists():
     known.add("--shutdown-timeout")  # which torchrun 2.11 lacks, as the page says
     for path, text in PAGES.items():
         text = re.sub(r"(?m)^(\| [^|]* \| trl) --.*", r"\1", text)  # TRL's settings in the speed table
+        text = re.sub(r"#SBATCH.*|scancel \S+", "", text)  # Slurm's
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= known, path
 
 

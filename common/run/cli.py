@@ -24,16 +24,15 @@ from common.console import printable, say
 from common.errors import UserCodeError, UserError, brief
 from common.run.config_file import with_config
 from common.run.flags import RunFlags
+from common.run.memory import FEWER_WEIGHTS
 
 T = TypeVar("T")
 
-OUT_OF_MEMORY = """Out of memory. These flags help, and none of the first four changes the result:
+OUT_OF_MEMORY = f"""Out of memory. These flags help, and none of the first four changes the result:
   --micro-batch-tokens        lower it if the failure came in training
   --sample-rows               lower it if it came in sampling
   --activation-checkpointing  holds fewer activations
-  --parallel fsdp             shards weights and optimizer state; --cpu-offload moves them off the GPU
-  --lora-rank 16              trains an adapter; --load-in-4bit shrinks the model under it
-  --kl-coef 0                 builds no reference model"""
+{FEWER_WEIGHTS}"""
 
 
 def _fail(message: str) -> NoReturn:

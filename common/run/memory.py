@@ -20,6 +20,11 @@ from common.policy import Policy, Scorer
 GIB = 2**30
 USABLE = 0.9  # of a device. The rest is for CUDA itself, temporary tensors and fragmentation
 TOKEN_STEP = 256  # a default micro-batch that is lowered becomes a multiple of this
+FEWER_WEIGHTS = """\
+  --parallel fsdp             shards weights and optimizer state; --cpu-offload moves them off the GPU
+  --lora-rank 16              trains an adapter; --load-in-4bit shrinks the model under it
+  --kl-coef 0                 builds no reference model
+Sampling always holds a whole copy of the weights. If that copy does not fit, use 4 bits or a smaller model."""
 
 
 @dataclass(frozen=True)
@@ -119,23 +124,6 @@ def device_bytes() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _advice(policy: Policy, need: Needs, shards: int | None, offload: bool, room: float) -> list[str]:
-    settings, world = policy.settings, ranks.world_size()
-    quantisable = not (settings.load_in_4bit or policy.source.has_experts)
-    if shards and need.copy > room:
-        in_4bit = ", or --parallel ddp --lora-rank 16 --load-in-4bit" * quantisable
-        return [f"a smaller model{in_4bit}, since sampling holds a whole copy"]
-    helps = {
-        "--parallel fsdp": not shards and world > 1 and not settings.load_in_4bit,
-        "a larger --shard-size": shards and shards < world,
-        "--parallel fsdp --cpu-offload": ranks.device().type == "cuda" and not offload and not settings.load_in_4bit,
-        "--lora-rank 16": not settings.lora_rank,
-        "--load-in-4bit, under LoRA and DDP": quantisable,
-        "no second model, such as a reference": need.frozen,
-    }
-    return [flags for flags, applies in helps.items() if applies] or ["a smaller model"]
-
-
 def _fit_micro_batch(policy: Policy, frozen: list[Policy], need: Needs, capacity: float) -> None:
     settings = policy.settings
     try:
@@ -184,8 +172,7 @@ def show_memory(
     listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
     say(f"GiB on each device: {listed}. At once, {need.peak / GIB:.1f} of its {capacity / GIB:.1f}, plus activations.")
     if need.peak > USABLE * capacity:
-        advice = "; ".join(_advice(policy, need, shards, offload, USABLE * capacity))
-        say(f"Warning: that is unlikely to fit. These help: {advice}.")
+        say(f"Warning: that is unlikely to fit. These flags need less memory for weights:\n{FEWER_WEIGHTS}")
     if ranks.platform() == "cuda":
         if samples and policy.sampler.cache_bytes:
             tokens = max(USABLE * capacity - need.sampling, 0) // policy.sampler.cache_bytes

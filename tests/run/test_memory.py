@@ -30,7 +30,7 @@ def test_the_memory_that_is_announced_is_what_the_tensors_take(small, monkeypatc
 
     monkeypatch.setattr(memory, "device_bytes", lambda: 4 * kib * 2**10)
     train("grpo", **small("grpo", steps=1))
-    assert "unlikely to fit. These help: --lora-rank 16" in capsys.readouterr().out
+    assert re.search("(?s)unlikely to fit.*--lora-rank 16", capsys.readouterr().out)
     train("grpo", **small("grpo", steps=0))
     assert "gradients 0.0, optimizer 0.0" in (printed := capsys.readouterr().out) and "unlikely" not in printed
 

@@ -255,4 +255,4 @@ def test_help_leads_with_the_papers_flags(fork, monkeypatch, capsys):
     places = [
         printed.index(f"--{flag} ") for flag in ("clip-low", "gamma", "kl-target", "steps", "model", "output-dir")
     ]
-    assert places == sorted(places) and "hub id or folder" in printed
+    assert places == sorted(places) and "Hub id or" in printed
