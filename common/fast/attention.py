@@ -64,6 +64,13 @@ def _compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True)
 
 
+def _random_like(q: Tensor, k: Tensor, v: Tensor, scale: float, *rest: Any) -> list[Any]:
+    """Inputs whose scores have a std of 1. Real keys can be so large that two right kernels differ in bfloat16."""
+    generator, std = torch.Generator().manual_seed(0), (scale * q.shape[3] ** 0.5) ** -0.5
+    values = [torch.empty_like(x).copy_(std * torch.randn(x.shape, generator=generator)) for x in (q, k, v)]
+    return [*(new.requires_grad_(x.requires_grad) for new, x in zip(values, (q, k, v), strict=True)), scale, *rest]
+
+
 class PackedLayout:
     def __init__(self, ends: Tensor, device: torch.device, block_sparse: bool = False) -> None:
         self.ends = ends  # on the CPU, so that planning the blocks does not wait for the device
@@ -91,13 +98,15 @@ class PackedLayout:
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave these two in float32
+        # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
+        sparse = self.block_sparse and len(self.ends) > SPARSE_BLOCK
+        # Under autocast, rotary embeddings leave q and k in float32. A view would compile apart from the trial's input.
+        q, k, v = (x.to(v.dtype, copy=sparse) for x in (q, k, v))
         if window and self.positions.max() < window:
             window = None
         inputs = q, k, v, scale, cap, window, sinks
-        # A row of one block has nothing to skip, and FlexAttention fails to compile for some such lengths.
-        if self.block_sparse and len(self.ends) > SPARSE_BLOCK:
-            return FLEX.call("FlexAttention", self._sparse, self._plain, *inputs)
+        if sparse:
+            return FLEX.call("FlexAttention", self._sparse, self._plain, *inputs, example=_random_like)
         return self._plain(*inputs)
 
     def _plain(self, *inputs: Any) -> Tensor:

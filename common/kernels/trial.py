@@ -47,19 +47,20 @@ def problem(fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Any) -
 
 
 class Trial:
-    """Kernels that are used together. Each is checked on its first real inputs of each kind, until one fails."""
+    """Kernels that are used together. Each is checked at its first call with each kind of input, until one fails."""
 
     def __init__(self, fallback: str = "", passing: bool = True) -> None:
         self.fallback, self.passing = fallback, passing  # the words with which a failure is announced
         self.checked: set[Any] = set()
 
-    def call(self, name: str, fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Any) -> Any:
-        if (
-            self.passing
-            and (kind := (name, torch.is_inference_mode_enabled(), *map(_kind, inputs))) not in self.checked
-        ):
+    def call(
+        self, name: str, fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Any, example: Any = None
+    ) -> Any:
+        """`example(*inputs)` gives the inputs for the check, where the real ones would not serve."""
+        kind = name, torch.is_inference_mode_enabled(), *map(_kind, inputs)
+        if self.passing and kind not in self.checked:
             self.checked.add(kind)
-            if cause := problem(fast, plain, *inputs):
+            if cause := problem(fast, plain, *(example(*inputs) if example else inputs)):
                 self.fail(f"{name} failed: {cause}")
         return (fast if self.passing else plain)(*inputs)
 

@@ -67,7 +67,7 @@ class Settings(PolicyFlags):
             sharded=sharded,
             trains=getattr(args, "steps", None) != 0,
             temperature=temperature,
-            unread_value=float("nan"),  # which cannot pass for data
+            unread_value=float("nan"),  # so that it cannot be mistaken for data
             **{flag.name: getattr(args, flag.name) for flag in fields(PolicyFlags)},
         )
 

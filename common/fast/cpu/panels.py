@@ -1,4 +1,4 @@
-"""Float32 matrix products on an x86 CPU, through the kernels in panels.c.
+"""Float32 matmuls on an x86 CPU, through the kernels in panels.c.
 
 In sampling, every token reads all the weights from memory. The libraries take turns to wait for them and to compute,
 and the kernel does both at once.
