@@ -101,7 +101,10 @@ def main(args: Args, folder: Path) -> None:
     mixed, turns = (results.get(case.__name__, partial(case, model)) for case in (skewed, many_turns))
     peaks = results.get("memory", partial(memory, model, folder))
     pairs = {
-        "Forward passes with skewed lengths, against always-full batches and one tail": (mixed["passes"], mixed["ideal"]),
+        "Forward passes with skewed lengths, against always-full batches and one tail": (
+            mixed["passes"],
+            mixed["ideal"],
+        ),
         "Tokens computed over 16 turns, against the episodes' tokens": (turns["computed"], turns["tokens"]),
         "Peak GiB at `--max-new-tokens` 16,384, against 256": (peaks["16384"], peaks["256"]),
         "Bytes for a key and a value element, against two bfloat16 numbers": (mixed["bytes"], 4),

@@ -43,6 +43,7 @@ class Policy(nn.Module):
         self.tokenizer, self.settings = tokenizer, settings
         self.dtype = ranks.compute_dtype(settings.precision)
         self.budget = settings.budget  # the most tokens in a micro-batch
+        self.moving_references: list[Policy] = []  # `Run.start` checks that they are saved
         self._versions: list[int] | None = [] if frozen else None  # of the weights, while they must not change
 
         # 1. Load the stock model in float32, with any adapter. A large one gets most of its layers in step 3.
@@ -101,8 +102,10 @@ class Policy(nn.Module):
             return batches.logits_and_hidden(self.model, *self._inputs(batch))
 
     def _inputs(self, batch: Batch) -> tuple[dict[str, Any], Tensor]:
-        if ("layout" in batch.inputs) != self.fast:  # the batch is from a model that takes the other path
-            batch = self._batch(batch.episodes, [])
+        replaced = batch.made_from is not None and batch.episodes is not batch.made_from
+        if replaced or ("layout" in batch.inputs) != self.fast:  # the latter comes from a model on the other path
+            batch, targets = self._batch(batch.episodes, []), batch.targets
+            require(torch.equal(batch.targets, targets), "A batch's new episodes must have the same chosen tokens.")
         images = batches.image_inputs(self.model, self.tokenizer, batch.episodes, batch.inputs["input_ids"])
         return batch.inputs | images, batch.predictors
 
@@ -136,6 +139,7 @@ class Policy(nn.Module):
             targets=torch.tensor([token for e in episodes for token in e.chosen_ids], dtype=torch.long, device=device),
             sampler_logps=torch.tensor([logp for e in episodes for logp in e.sampler_logps], device=device),
             index=torch.tensor(index, dtype=torch.long, device=device),
+            made_from=episodes,
         )
 
     @torch.no_grad()
@@ -168,6 +172,7 @@ class Policy(nn.Module):
             require(source is None, "A moving reference starts as the policy. Leave out --reference.")
             other = Policy(self.tokenizer, self.settings).requires_grad_(False)
             other.load_state_dict({name: x for name, x in self.named_parameters() if "lora_" in name}, strict=False)
+            self.moving_references.append(other)
             return other
         if source is None and self.save_adapter and not self.source.adapter:
             return _AdapterOff(self)

@@ -29,6 +29,7 @@ class Batch:
     targets: Tensor  # [n] the chosen tokens
     sampler_logps: Tensor  # [n] as the sampler saw them; empty for stored episodes
     index: Tensor  # [n] their places in the flat tensors over all chosen tokens of the step
+    made_from: Sequence[Episode] | None = None  # if `episodes` is no longer this list, `inputs` are made again
 
 
 def chosen_positions(episode: Episode) -> Tensor:

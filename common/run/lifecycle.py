@@ -41,8 +41,8 @@ MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}
 SAMPLER_GAP_WARNING = (
     "Warning: sampler_gap is far above what rounding explains, so the tokens were not sampled from the model that is "
     "trained on them. Usually the sampler has missed a change to the policy, such as a hook or a swapped module, or "
-    "`sample` changes the logits and training does not. Try --no-fast-path. A large gap is normal only if the script "
-    "trains on episodes from earlier steps."
+    "`sample` changes the logits and training does not. Try --no-fast-path. A large gap is normal if the script "
+    "changes sampling on purpose, or trains on episodes from earlier steps."
 )
 
 
@@ -196,6 +196,8 @@ class Run:
         self.policy, self.optimizer = policy, optimizer
         self.modules = {name: x for name, x in carried.items() if isinstance(x, nn.Module)}
         self.carried = {name: x for name, x in carried.items() if x is not None and name not in self.modules}
+        if set(getattr(policy, "moving_references", ())) - set(self.modules.values()):
+            say("Warning: a resume will reset the moving reference. Pass it to `run.start` to save it.")
         self.identify(model=policy.fingerprint)
         with files.writing(self.folder):
             if ranks.rank() == 0:

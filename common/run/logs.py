@@ -61,7 +61,7 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
     }
     settings["dataset"] = prompt.held_out
     row |= {name: value for name, value in settings.items() if value}
-    if several_turns:
+    if several_turns or not all(all(episode.chosen) for episode in group):
         row["completion_masks"] = [[int(chosen) for chosen in episode.chosen] for episode in group]
     if any(episode.notes for episode in group):
         row["extra"] = [episode.notes for episode in group]

@@ -107,13 +107,18 @@ class Sampler:
                 return weight
             return nn.Parameter(ranks.whole(weight.detach().to(ranks.device(), self.dtype)), requires_grad=False)
 
-        outer = self._copy
+        outer, versions = self._copy, [weight._version for weight in self.source.parameters()]
         try:
             with torch.no_grad():
                 self._copy = patches.with_other_weights(self.source, whole)
                 packed = _fast.load("cpu.linear").packed_weights(self._copy) if self.pack else nullcontext()
                 with packed, torch.inference_mode():
                     yield
+            if versions != [weight._version for weight in self.source.parameters()]:
+                self._say_once(
+                    "Warning: weights were changed inside `current_weights`. The sampler's copy shares its memory "
+                    "with the policy in some runs, and not in others. Change the policy before, and undo that later."
+                )
         finally:
             if self._copy is not outer:
                 patches.release(self.model)
@@ -150,7 +155,12 @@ class Sampler:
             decoder, uniforms = self.make_decoder(self.model, wave, new_tokens), random_numbers(wave, new_tokens)
             for t in range(new_tokens):
                 live = [wave[i] for i in decoder.live]
+                lengths = [len(episode.ids) + 1 for episode in live]
                 yield live, decoder.logits, uniforms[decoder.live, t]
+                one_each = all(e.finished or len(e.ids) == n for e, n in zip(live, lengths, strict=True))
+                require(
+                    one_each, "The token loop must add one token in each step. Force tokens between calls of `sample`."
+                )
                 finished = [episode.finished for episode in live]
                 if all(finished) or t + 1 == new_tokens:
                     break

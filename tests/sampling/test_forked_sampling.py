@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import grpo
+from benchmark import naive
 from common import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import UserError
@@ -135,3 +136,28 @@ def test_progress_is_shown_on_a_terminal_only(policy, monkeypatch, terminal):
     monkeypatch.setattr(sampler.tqdm, "update", lambda bar, n: setattr(bar, "n", bar.n + n) or bar.refresh())
     sampled(policy, 4)
     assert ("12/12" in screen.getvalue() and "tokens/s=" in screen.getvalue()) if terminal else not screen.getvalue()
+
+
+def test_a_batch_whose_episodes_are_replaced_is_run_with_their_prompts(policy, model):
+    (batch,) = policy.micro_batches(sampled(policy, 3))
+    hinted = [replace(e, prompt=Prompt([30 - e.prompt.ids[-1], *e.prompt.ids])) for e in batch.episodes]
+    stock = naive.load(model())
+    expected = torch.cat([stock(torch.tensor([e.sequence])).logits[0, 3:-1] for e in hinted])
+    torch.testing.assert_close(policy(replace(batch, episodes=hinted), logits=True), expected, atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match="same chosen tokens"):
+        policy(replace(batch, episodes=hinted[::-1]))
+
+
+def test_a_write_inside_current_weights_earns_a_warning(policy, capsys):
+    sampled(policy, 1)
+    assert "Warning" not in capsys.readouterr().out
+    with policy.sampler.current_weights():
+        policy.sampler.model.model.norm.weight.mul_(2)  # in float32, this is the policy's own memory
+    assert "weights were changed inside" in capsys.readouterr().out
+
+
+def test_the_plain_path_refuses_tokens_that_its_cache_would_miss(model):
+    policy = Policy(Tokenizer(Source(model())), Settings(longest=40, fast_path=False))
+    with policy.sampler.current_weights(), pytest.raises(UserError, match="one token in each step"):
+        for (episode,), _, _ in policy.sampler.decode([Episode(Prompt([9]))], 5, 1):
+            episode.extend([10, 11], chosen=False)

@@ -170,6 +170,22 @@ def test_stages_share_the_plain_runs_first_half_and_then_branch(small, fork):
     assert_naive_gradient("grpo", flags)
 
 
+def test_a_moving_reference_that_is_not_saved_earns_a_warning(small, fork, capsys):
+    script, diff = GUIDE["A moving reference"]
+    train(fork(script, diff.replace(", reference=reference)", ")")), **small("grpo", steps=0))
+    assert "a resume will reset the moving reference" in capsys.readouterr().out
+
+
+def test_forced_tokens_are_marked_in_the_rollouts_and_not_trained_on(small, fork):
+    script, diff = GUIDE["Sampling in stages"]
+    second = "+        sample(policy, mine, "
+    force = "+        [e.extend([20, 21], chosen=False) for e in mine if not e.finished]\n"
+    flags = small("grpo")
+    groups = rollouts(train(fork(script, diff.replace(second, force + second)), **flags))
+    assert any(mask[5:7] == [0, 0] for group in groups for mask in group.get("completion_masks", ()))
+    assert_naive_gradient("grpo", flags)
+
+
 QUANTILE = """\
 +    read = torch.isin(owner, torch.tensor(useful))
 +    for flat in (*policy.read(episodes, useful), policy.log_probs(episodes, useful)):
