@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -119,7 +120,7 @@ class Engine(Sampler):
         patches.fuse_for_sampling(self.model, self.kernels)
         # An adapter would add half as many launches again, so add it to copies of the weights under it.
         # Outside the layers a weight may be tied, and a 4-bit one cannot change.
-        adapted = [layer for layer in decoder_layers(self.model).modules() if hasattr(layer, "lora_A")]
+        adapted: list[Any] = [layer for layer in decoder_layers(self.model).modules() if hasattr(layer, "lora_A")]
         adapted = [x for x in adapted if type(x).__name__ == "Linear" and not (x.lora_variant or x.disable_adapters)]
         if adapted and 2 * sum(layer.base_layer.weight.nbytes for layer in adapted) > free_memory():
             self._say_once(

@@ -87,7 +87,8 @@ def with_other_weights(model: nn.Module, replace: Callable[[nn.Parameter], nn.Pa
     copies |= {id(buffer): buffer.to(ranks.device()) for buffer in model.buffers()}
     copies |= {id(module): object.__new__(type(module)) for module in model.modules()}
     for module in model.modules():
-        state = {name: copy.copy(x) if isinstance(x, dict | list | set) else x for name, x in vars(module).items()}
+        state: dict[str, Any] = vars(module).copy()
+        state |= {name: copy.copy(x) for name, x in state.items() if isinstance(x, dict | list | set)}
         for name in ("_parameters", "_buffers", "_modules"):
             state[name] = {key: copies.get(id(x)) for key, x in state[name].items()}
         for hooks in state["_forward_hooks"], state["_forward_pre_hooks"]:
