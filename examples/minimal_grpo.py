@@ -35,7 +35,8 @@ class Args:
     max_new_tokens: int = 12  # a completion is cut off after this many tokens
     learning_rate: float = 1e-5  # Adam's step size
     epochs: int = 1  # optimizer steps on each rollout
-    clip: float = 0.2  # the ratio is clipped to 1 plus or minus this
+    clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
+    clip_high: float = 0.2  # the ratio is clipped above at 1 plus this
     kl_coef: float = 0.04  # weight of the KL penalty, which keeps the policy near the starting model
     seed: int = 0  # decides the prompts and the samples
 
@@ -103,8 +104,9 @@ def group_advantages(rewards: Tensor) -> Tensor:
 def grpo_loss(logp: Tensor, old_logp: Tensor, ref_logp: Tensor, advantage: Tensor, mask: Tensor, args: Args) -> Tensor:
     """`advantage` is [B, 1], because all tokens of a completion share it. The other tensors are [B, T]."""
     ratio = (logp - old_logp).exp()  # each token's probability now, over its probability when it was sampled
-    # Taking the smaller of the two means that a token gains nothing from moving further than the clip.
-    policy_loss = -torch.min(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
+    clipped_ratio = ratio.clamp(1 - args.clip_low, 1 + args.clip_high)
+    # With the smaller of the two terms, a token gains nothing from moving further than the clip.
+    policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage)
     gap = ref_logp - logp
     kl = gap.exp() - 1 - gap  # k3, an estimate of the KL to the reference that is never negative
     loss = (policy_loss + args.kl_coef * kl) * mask

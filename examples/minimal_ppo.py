@@ -36,7 +36,8 @@ class Args:
     max_new_tokens: int = 12  # a completion is cut off after this many tokens
     learning_rate: float = 1e-5  # Adam's step size
     epochs: int = 2  # optimizer steps on each rollout
-    clip: float = 0.2  # the ratio is clipped to 1 plus or minus this
+    clip_low: float = 0.2  # the ratio is clipped below at 1 minus this
+    clip_high: float = 0.2  # the ratio is clipped above at 1 plus this
     kl_coef: float = 0.01  # weight of the KL penalty, which keeps the policy near the starting model
     gamma: float = 1.0  # the discount from one token to the next
     gae_lambda: float = 0.95  # 1 trusts the rewards alone, 0 the next value alone
@@ -143,9 +144,10 @@ def ppo_loss(logp: Tensor, value: Tensor, experience: Experience, args: Args) ->
     """`logp` and `value` are [B, T], from the current weights."""
     advantage, returns, old_value = experience.advantage, experience.returns, experience.old_value
     ratio = (logp - experience.old_logp).exp()  # each token's probability now, over that when it was sampled
-    # Taking the smaller of the two means that a token gains nothing from moving further than the clip.
-    policy_loss = -torch.min(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
-    # Taking the larger of the two errors does the same for a value.
+    clipped_ratio = ratio.clamp(1 - args.clip_low, 1 + args.clip_high)
+    # With the smaller of the two terms, a token gains nothing from moving further than the clip.
+    policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage)
+    # Likewise, with the larger of two errors, a value gains nothing from moving further than its clip.
     clipped_value = value.clamp(old_value - args.value_clip, old_value + args.value_clip)
     value_loss = torch.max((value - returns).square(), (clipped_value - returns).square()) / 2
     return (policy_loss + args.value_coef * value_loss)[experience.mask].mean()  # the mean over all real tokens
