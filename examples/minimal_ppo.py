@@ -31,7 +31,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class Args:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a name on the Hugging Face hub, or a folder
     dataset: Path | None = None  # JSON lines with a "prompt" and an "answer"; by default, arithmetic
-    steps: int = 15  # rollouts in the whole run
+    steps: int = 10  # rollouts in the whole run
     prompts_per_step: int = 32  # B
     max_new_tokens: int = 12  # a completion is cut off after this many tokens
     learning_rate: float = 1e-5  # Adam's step size
