@@ -50,6 +50,7 @@ def load_rows(dataset: Path | None) -> list[dict[str, str]]:
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
+    # A short system message replaces the template's long default, which would slow down every forward pass.
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
@@ -57,18 +58,18 @@ def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
 def pad(sequences: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
     """Token ids as one rectangle, and a mask that is True on real tokens and False on padding."""
     ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1, padding_side=side)
-    return ids.clamp(min=0).to(DEVICE), (ids >= 0).to(DEVICE)
+    return ids.clamp(min=0).to(DEVICE), (ids >= 0).to(DEVICE)  # the padding can be any valid id: the mask hides it
 
 
 @torch.no_grad()
 def sample(policy: PreTrainedModel, prompts: list[list[int]], eos: int, max_new_tokens: int) -> list[list[int]]:
     """One completion for each prompt, token by token. A completion that finishes ends with the `eos` token."""
-    ids, attention_mask = pad(prompts, "left")  # [B, S] on the left, so that all prompts end in the last column
+    ids, attention_mask = pad(prompts, "left")  # [B, S] padded on the left, so all prompts end in the last column
     positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)  # [B, S] padding takes up no position
-    # The model adds each token's keys and values to this cache. Newer versions of transformers rename the argument.
+    # The model stores each token's keys and values in this KV cache. The argument's name depends on the version.
     name = "cache" if "cache" in inspect.signature(policy.forward).parameters else "past_key_values"
     inputs = {name: DynamicCache(config=policy.config), "use_cache": True, "logits_to_keep": 1}
-    drawn = ids[:, :0]  # [B, 0] grows to [B, T]
+    drawn = ids.new_empty(len(prompts), 0)  # [B, 0] the tokens sampled so far; it grows to [B, T]
     while drawn.shape[1] < max_new_tokens and not (drawn == eos).any(dim=1).all():
         logits = policy(ids, attention_mask=attention_mask, position_ids=positions, **inputs).logits[:, -1]
         ids = torch.multinomial(logits.softmax(dim=1), 1)  # [B, 1] the next input: the cache has all earlier tokens
@@ -87,7 +88,7 @@ def log_probs(model: PreTrainedModel, prompts: list[list[int]], completions: lis
     """[B, T] the log-probability of each completion token, from one forward pass over prompt and completion."""
     prompt_ids, prompt_mask = pad(prompts, "left")  # [B, S]
     targets, mask = pad(completions, "right")  # [B, T]
-    # The logits at one position predict the next token. So the last token is no input, and the last T logits count.
+    # Each position predicts the next token. So we drop the last token, and the last T positions predict the targets.
     ids = torch.cat([prompt_ids, targets], dim=1)[:, :-1]  # [B, S + T - 1]
     attention_mask = torch.cat([prompt_mask, mask], dim=1)[:, :-1]
     positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
@@ -149,7 +150,8 @@ def main(args: Args) -> None:
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
 
-        length, kl = mask.sum() / len(rows), (old_logp - ref_logp)[mask].mean()
+        length = mask.sum() / len(rows)
+        kl = (old_logp - ref_logp)[mask].mean()  # k1, the simplest estimate of the KL
         example = f"{rows[0]['prompt']} {texts[0]!r}"
         print(f"step {step:3}  reward {rewards.mean():.2f}  length {length:4.1f}  kl {kl:6.3f}  {example}", flush=True)
 

@@ -2,7 +2,7 @@
 as Ziegler et al. (2019, https://arxiv.org/abs/1909.08593) apply it to language models.
 
 Each token is an action. A value head learns to predict the reward that is still to come, and the policy makes a token
-more likely if things went better after it than predicted. From `load_rows` to `reward`, this is minimal_grpo.py.
+more likely if things went better after it than predicted. `load_rows` to `reward` are as in minimal_grpo.py.
 
     pip install torch transformers tyro
     python minimal_ppo.py
@@ -55,6 +55,7 @@ def load_rows(dataset: Path | None) -> list[dict[str, str]]:
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
+    # A short system message replaces the template's long default, which would slow down every forward pass.
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
@@ -62,18 +63,18 @@ def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
 def pad(sequences: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
     """Token ids as one rectangle, and a mask that is True on real tokens and False on padding."""
     ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1, padding_side=side)
-    return ids.clamp(min=0).to(DEVICE), (ids >= 0).to(DEVICE)
+    return ids.clamp(min=0).to(DEVICE), (ids >= 0).to(DEVICE)  # the padding can be any valid id: the mask hides it
 
 
 @torch.no_grad()
 def sample(policy: PreTrainedModel, prompts: list[list[int]], eos: int, max_new_tokens: int) -> list[list[int]]:
     """One completion for each prompt, token by token. A completion that finishes ends with the `eos` token."""
-    ids, attention_mask = pad(prompts, "left")  # [B, S] on the left, so that all prompts end in the last column
+    ids, attention_mask = pad(prompts, "left")  # [B, S] padded on the left, so all prompts end in the last column
     positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)  # [B, S] padding takes up no position
-    # The model adds each token's keys and values to this cache. Newer versions of transformers rename the argument.
+    # The model stores each token's keys and values in this KV cache. The argument's name depends on the version.
     name = "cache" if "cache" in inspect.signature(policy.forward).parameters else "past_key_values"
     inputs = {name: DynamicCache(config=policy.config), "use_cache": True, "logits_to_keep": 1}
-    drawn = ids[:, :0]  # [B, 0] grows to [B, T]
+    drawn = ids.new_empty(len(prompts), 0)  # [B, 0] the tokens sampled so far; it grows to [B, T]
     while drawn.shape[1] < max_new_tokens and not (drawn == eos).any(dim=1).all():
         logits = policy(ids, attention_mask=attention_mask, position_ids=positions, **inputs).logits[:, -1]
         ids = torch.multinomial(logits.softmax(dim=1), 1)  # [B, 1] the next input: the cache has all earlier tokens
@@ -103,7 +104,7 @@ class ActorCritic(nn.Module):
         """[B, T] each completion token's log-probability, and the value of the text before that token."""
         prompt_ids, prompt_mask = pad(prompts, "left")  # [B, S]
         targets, mask = pad(completions, "right")  # [B, T]
-        # The output at one position predicts the next token. So the last token is no input, and the last T count.
+        # Each position predicts the next token. So we drop the last token, and the last T positions predict `targets`.
         ids = torch.cat([prompt_ids, targets], dim=1)[:, :-1]  # [B, S + T - 1]
         attention_mask = torch.cat([prompt_mask, mask], dim=1)[:, :-1]
         positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
@@ -111,7 +112,8 @@ class ActorCritic(nn.Module):
         output = self.model(ids, attention_mask=attention_mask, position_ids=positions, **inputs)
         logps = output.logits.log_softmax(dim=2)  # [B, T, vocabulary]
         hidden = output.hidden_states[-1][:, -targets.shape[1] :]  # [B, T, width]
-        logp, value = logps.gather(2, targets[:, :, None])[:, :, 0], self.value_head(hidden)[:, :, 0]
+        logp = logps.gather(2, targets[:, :, None])[:, :, 0]  # [B, T]
+        value = self.value_head(hidden)[:, :, 0]  # [B, T]
         return logp * mask, value * mask  # 0 on padding
 
 
@@ -143,7 +145,7 @@ class Experience:
 def ppo_loss(logp: Tensor, value: Tensor, experience: Experience, args: Args) -> Tensor:
     """`logp` and `value` are [B, T], from the current weights."""
     advantage, returns, old_value = experience.advantage, experience.returns, experience.old_value
-    ratio = (logp - experience.old_logp).exp()  # each token's probability now, over that when it was sampled
+    ratio = (logp - experience.old_logp).exp()  # each token's probability now, over its probability when sampled
     clipped_ratio = ratio.clamp(1 - args.clip_low, 1 + args.clip_high)
     # With the smaller of the two terms, a token gains nothing from moving further than the clip.
     policy_loss = -torch.min(ratio * advantage, clipped_ratio * advantage)
