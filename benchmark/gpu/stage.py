@@ -83,6 +83,7 @@ def main(stage: str, scratch: Path, only: list[str]) -> None:
         for name in names:
             print(f"\n=== {name}")
             results[name] = attempt(checks[name], scratch)
+            print(results[name])  # the log keeps this even if the whole command is killed
             save()
 
 
