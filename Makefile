@@ -9,8 +9,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 demo: .venv/core.stamp
 	$(BIN)/torchrun grpo.py
 
+# Pretraining uses one thread, because the number of threads changes the rounding, and so the course's results.
 parity: .venv/core.stamp
-	$(BIN)/python -m examples.parity runs/parity-start
+	OMP_NUM_THREADS=1 $(BIN)/python -m examples.parity runs/parity-start
 	$(BIN)/torchrun grpo.py --model runs/parity-start --dataset runs/parity-start/train.jsonl \
 		--eval-dataset runs/parity-start/test.jsonl --reward examples/parity.py:last_word --eval-greedy \
 		--max-new-tokens 20 --prompts-per-step 16 --learning-rate 2e-4
