@@ -199,6 +199,7 @@ def update(
     meter: Meter,
     step: int,
 ) -> None:
+    measure_skipped(policy, experience, meter)
     batches = policy.micro_batches(experience.episodes, experience.useful)
     for batch in batches:
         inputs = {name: flat[batch.index] for name, flat in experience.tokens.items()}
@@ -222,6 +223,14 @@ def report(experience: Experience, advantages: Sequence[Tensor], meter: Meter) -
     meter.idle = all(constant)
     if len(experience.useful) < len(experience.episodes):
         meter.notes.append("Completions without an advantage are not trained on: see SKIP_ZERO_ADVANTAGE.")
+
+
+@torch.no_grad()
+def measure_skipped(policy: Policy, experience: Experience, meter: Meter) -> None:
+    """`entropy` covers every completion, so those that are not trained on get a forward pass of their own."""
+    if skipped := sorted(set(range(len(experience.episodes))) - set(experience.useful)):
+        for batch in policy.micro_batches(experience.episodes, skipped):
+            meter.average({"entropy": policy(batch)[1]})
 
 
 def ranking_accuracy(likelihoods: Sequence[Tensor], rewards: Sequence[Tensor]) -> Tensor:

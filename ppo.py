@@ -114,9 +114,10 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
         logps = (logits / args.temperature).log_softmax(dim=1)  # [live, vocabulary]
         tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
-        drawn = torch.stack([tokens.double(), token_logps], dim=1).tolist()  # one copy from the device
-        for episode, (token, logp) in zip(live, drawn, strict=True):
-            episode.append(int(token), logp)
+        entropies = -(logps.exp() * logps).nansum(dim=1)  # [live], for the metrics; an impossible token gives NaN
+        drawn = torch.stack([tokens.double(), token_logps, entropies], dim=1).tolist()  # one copy from the device
+        for episode, (token, logp, entropy) in zip(live, drawn, strict=True):
+            episode.append(int(token), logp, entropy)
             episode.finished = policy.tokenizer.stops(episode)
 
 
@@ -424,7 +425,7 @@ def update(
                 loss, stats = ppo_loss(logp, value, args, **inputs)
                 (loss * ranks.world_size()).backward()  # DDP and FSDP average over ranks, and we want the sum
             sampler_gap = (inputs.get("old_logp", logp) - batch.sampler_logps).abs()
-            meter.average(stats | {"entropy": entropy, "sampler_gap": sampler_gap})
+            meter.average(stats | {"sampler_gap": sampler_gap})
             meter.add("loss", loss / (args.epochs * args.minibatches))
         optimizer_step(policy, optimizer, args, meter, step)
 

@@ -43,6 +43,7 @@ class Episode:
     scores: dict[str, float] = field(default_factory=dict)  # each reward function's own score
     notes: dict[str, Any] = field(default_factory=dict)  # from rewards' `log_extra`, and which tool calls failed
     limit: int = 0  # the most tokens that the sampler allowed its latest turn; 0 if it was not sampled
+    entropies: list[float] = field(default_factory=list)  # at each chosen token, if the token loop recorded them
 
     @property
     def length(self) -> int:
@@ -66,10 +67,12 @@ class Episode:
         """Text for a text prompt and messages for messages, as reward functions expect."""
         return self.text if isinstance(self.prompt.content, str) else self.turns
 
-    def append(self, token: int, logp: float) -> None:
+    def append(self, token: int, logp: float, entropy: float | None = None) -> None:
         self.ids.append(token)
         self.chosen.append(True)
         self.sampler_logps.append(logp)
+        if entropy is not None:
+            self.entropies.append(entropy)
 
     def extend(self, ids: Sequence[int], chosen: bool) -> None:
         """Add tokens that were not sampled here: the environment's, or a stored reply."""
@@ -82,8 +85,8 @@ class Episode:
         return replace(copy.deepcopy(self, {id(self.prompt): self.prompt}), seed=seed)
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        """Unpickle. Checkpoints of format version 2 hold some of the lists as arrays, and may lack `limit`."""
-        for name, value in ({"limit": 0} | (state[0] or {}) | state[1]).items():
+        """Unpickle. Older checkpoints lack the last fields, and format version 2 holds some lists as arrays."""
+        for name, value in ({"limit": 0, "entropies": []} | (state[0] or {}) | state[1]).items():
             setattr(self, name, value.tolist() if isinstance(value, array) else value)
 
 

@@ -1,7 +1,8 @@
 """Programs written against a release keep working.
 
 tests/released has the first release's names and scripts (commit 4367323). tests/released/second has the second
-release's flags, documented interface and grpo.py (commit 1e082d9).
+release's flags, documented interface and grpo.py (commit 1e082d9). Their own `update` logs `entropy` over the trained
+tokens alone, so that metric differs from today's.
 """
 
 import importlib
@@ -148,7 +149,7 @@ def test_a_released_script_makes_the_same_run_as_todays_and_can_hand_it_over(sma
     fork, todays = train(f"released.{script}", **flags), train(script, **small(script, **options))
     # The released advantage figures count masked tokens, which no teacher has read. And a released token loop computes
     # earlier turns again, which rounds otherwise.
-    but = {"grpo": "advantage/", "rloo": "sampler_gap"}.get(script, ())
+    but = ("entropy", *{"grpo": ["advantage/"], "rloo": ["sampler_gap"]}.get(script, []))
     assert_same_run(fork, todays, 2, but)
     shutil.rmtree(fork / "checkpoints/step-000002")
     assert_same_run(train(script, **flags, resume=True), todays, 2, but)
@@ -158,11 +159,11 @@ def test_a_released_script_reports_the_same_when_it_trains_on_nothing(small, cap
     options = {"reward": function("constant"), "kl_coef": 0.0}
     fork = train("released.grpo", **small("grpo", **options))
     assert "no learning signal" in capsys.readouterr().out
-    assert_same_run(fork, train("grpo", **small("grpo", **options)), 2)
+    assert_same_run(fork, train("grpo", **small("grpo", **options)), 2, but="entropy")
 
 
 @pytest.mark.parametrize("options", [{}, {"fast_path": False, "turns": True, "lora_rank": 2}], ids=["fast", "plain"])
 def test_a_fork_of_the_second_release_makes_the_same_run_as_today(small, data, model, options):
     options = options | OPTIONS["grpo"] | {"eval_dataset": data["text"], "teacher": model("qwen3"), "tis_cap": 2.0}
     fork, todays = (train(script, **small("grpo", **options)) for script in ("released.second.grpo", "grpo"))
-    assert_same_run(fork, todays, 2)
+    assert_same_run(fork, todays, 2, but="entropy")

@@ -117,9 +117,10 @@ class Meter:
         self.episodes = episodes
         self._summarise(episodes, "")
         self.set({"completion_tokens": sum(episode.length for episode in episodes)})
-        logps = np.concatenate([episode.sampler_logps for episode in episodes])
-        if len(logps):
-            self.set({"entropy": -logps.mean()})  # the sampler's estimate, used if no token is trained
+        # A fork's token loop may record no entropies. Minus a sampled token's log-probability is an estimate of one.
+        entropies = np.concatenate([e.entropies or np.negative(e.sampler_logps) for e in episodes])
+        if len(entropies):
+            self.set({"entropy": entropies.mean()})
 
     def result(self) -> dict[str, float]:
         """All metrics, over all ranks. All ranks must call it."""

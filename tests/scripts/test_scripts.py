@@ -95,9 +95,11 @@ def test_the_run_folder(small, data, script):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_the_entropy_is_the_policys_and_no_estimate(small, script):
-    flags = small(script, steps=1)
+def test_the_entropy_is_exact_and_covers_groups_of_equal_rewards(small, script):
+    reward = {} if script == "gpo" else {"reward": function("sometimes_constant")}
+    flags = small(script, steps=1, kl_coef=0.0, **reward)
     folder, model, entropies = train(script, **flags), naive.load(flags["model"]), []
+    assert 0 < metrics(folder)[0]["constant_groups"] < 1
     for group in naive.stored_groups(flags) if script == "gpo" else rollouts(folder):
         for i in range(len(group["rewards"])):
             logits = model.lm_head(naive.forward(model, group, i, flags)[1]) / flags.get("temperature", 1)
