@@ -5,24 +5,26 @@ import resource
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from itertools import product
 
 import torch
 import tyro
 
-from benchmark.measure import RESULTS, ROOT, Results, flags, publish
+from benchmark.measure import ROOT, flags, spread
+from benchmark.store import Results, StoreFlags, publish
 from common import ranks
 from common.kernels import logprobs
 
 
 @dataclass
-class Args:
+class Args(StoreFlags):
     tokens: int = 8192
     vocabulary: int = 151_936
     hidden: int = 896
-    results: Path = RESULTS  # runs that this folder holds already are not made again
+    repeats: int = 3  # fresh processes for each method, in turns
     only: str | None = None  # measure one method in this process and print its figures
 
 
@@ -52,19 +54,20 @@ def measure(args: Args) -> dict[str, float]:
     return {"seconds": seconds, "extra_gib": (peak() - before - weight.nbytes) / 2**30}
 
 
-def in_fresh_process(args: Args, method: str) -> dict[str, float]:
-    words = flags(tokens=args.tokens, vocabulary=args.vocabulary, hidden=args.hidden, only=method)
+def in_fresh_process(words: list[str]) -> dict[str, float]:
     return json.loads(subprocess.check_output([sys.executable, "-m", "benchmark.logprobs", *words], cwd=ROOT))
 
 
 def main(args: Args) -> None:
-    results, rows = Results(args.results / "logprobs.json"), []
-    gpu = torch.cuda.is_available()
-    for method in ("log_softmax", "tiles in torch", *["tiles in Triton"] * gpu):
-        figures = results.get(
-            f"{method} {args.tokens}x{args.vocabulary}x{args.hidden}", partial(in_fresh_process, args, method)
-        )
-        rows.append([method, f"{figures['seconds']:.3g}", f"{figures['extra_gib']:.2f}"])
+    results, runs = Results(args.results, "logprobs", args.reprint), defaultdict(list)
+    methods = ["log_softmax", "tiles in torch"] + (["tiles in Triton"] if torch.cuda.is_available() else [])
+    for repeat, method in product(range(args.repeats), methods):
+        words = flags(tokens=args.tokens, vocabulary=args.vocabulary, hidden=args.hidden, only=method)
+        runs[method].append(results.get(f"{method} {repeat}", words, partial(in_fresh_process, words)))
+    rows = [
+        [method, *(spread([run[figure] for run in repeats], 2) for figure in ("seconds", "extra_gib"))]
+        for method, repeats in runs.items()
+    ]
     publish(args.results, "logprobs", ["Method", "Seconds", "Peak GiB beyond the weights and their gradient"], rows)
 
 

@@ -7,7 +7,6 @@ import random
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ from typing import Any
 import tyro
 
 from benchmark import random_model
-from benchmark.measure import RESULTS, ROOT, Results, flags, publish, train
+from benchmark.measure import ROOT, flags, train
 from benchmark.runs import Row, write_jsonl
+from benchmark.store import Results, StoreFlags, publish
 from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
@@ -27,17 +27,12 @@ from common.policy import Policy, Settings
 GROUP, ROWS = 8, 64
 
 
-@dataclass
-class Args:
-    results: Path = RESULTS  # figures that this folder holds already are not made again
-
-
 def launches(folder: Path) -> Row:
     words = flags(results=folder, stages="speed", only="decoding")
     env = os.environ | {"PLAINRL_REHEARSAL": "1"}
     subprocess.run([sys.executable, "-m", "benchmark.gpu", *words], cwd=ROOT, env=env, check=True)
     checks = json.loads((folder / "gpu.json").read_text())["stages"]["speed"]["checks"]
-    return {name: check["figures"] for name, check in checks.items() if check["status"] == "passed"}
+    return {"counts": {name: check["figures"] for name, check in checks.items() if check["status"] == "passed"}}
 
 
 def _decode(model: str, episodes: list[Episode], turns: list[list[int]], between: int = 0) -> Row:
@@ -85,11 +80,11 @@ def memory(model: str, folder: Path) -> Row:
     return {limit: round(run["rss_gib"], 3) for limit, run in runs.items()}
 
 
-def main(args: Args, folder: Path) -> None:
+def main(args: StoreFlags, folder: Path) -> None:
     ranks.start()
-    results = Results(args.results / "sampler.json", timed=False)
+    results = Results(args.results, "sampler", args.reprint)
     model = random_model.build("small", (str(i * 7919) for i in range(20_000)), folder / "model")
-    counts = results.get("launches", partial(launches, folder))
+    counts = results.get("launches", [], partial(launches, folder))["counts"]
     header = ["A token of", "Launches in the graph", "for each layer", "Launches outside", "Host reads"]
     rows = [
         [name, row["launches_in_graph"], f"{row['launches_in_graph'] / row['layers']:.1f}"]
@@ -98,8 +93,8 @@ def main(args: Args, folder: Path) -> None:
     ]
     publish(args.results, "sampler-launches", header, rows)
 
-    mixed, turns = (results.get(case.__name__, partial(case, model)) for case in (skewed, many_turns))
-    peaks = results.get("memory", partial(memory, model, folder))
+    mixed, turns = (results.get(case.__name__, [], partial(case, model)) for case in (skewed, many_turns))
+    peaks = results.get("memory", [], partial(memory, model, folder))
     pairs = {
         "Forward passes with skewed lengths, against always-full batches and one tail": (
             mixed["passes"],
@@ -115,4 +110,4 @@ def main(args: Args, folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(tyro.cli(Args), Path(scratch))
+        main(tyro.cli(StoreFlags), Path(scratch))

@@ -17,8 +17,9 @@ from torch import nn
 
 import grpo
 from benchmark import tiny
-from benchmark.measure import RESULTS, ROOT, Results, flags, publish
+from benchmark.measure import ROOT, flags
 from benchmark.runs import Row
+from benchmark.store import Results, StoreFlags, publish
 from common import Tokenizer, launch, ranks
 from common.models import loader, lora, patches
 from common.models.loader import Source
@@ -49,9 +50,8 @@ LORA_RANK = NARROWER = 16
 
 
 @dataclass
-class Args:
+class Args(StoreFlags):
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # whose loading is measured
-    results: Path = RESULTS  # figures that this folder holds already are not made again
     load_as: str | None = None  # what a rank of that measurement runs: "whole" or "sharded"
 
 
@@ -144,11 +144,11 @@ def main(args: Args) -> None:
     if args.load_as:
         return load_on_this_rank(args)
     torch.set_num_threads(1)
-    results = Results(args.results / "size.json")
+    results = Results(args.results, "size", args.reprint)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         publish(args.results, "memory", ["Model", *map(str.strip, SETUPS)], memory_table(folder / "outline"))
-        loads = {way: results.get(way, partial(loading, args.model, way, folder)) for way in ("sharded", "whole")}
+        loads = {x: results.get(x, [args.model], partial(loading, args.model, x, folder)) for x in ("sharded", "whole")}
     header = ["A rank's shard, MiB", "One layer", "The embeddings", "Peak while loading", "if loaded whole"]
     sizes = [loads["sharded"][name] for name in ("shard", "layer", "rest", "peak")]
     publish(args.results, "loading", header, [[*sizes, loads["whole"]["peak"]]])

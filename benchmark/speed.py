@@ -1,10 +1,9 @@
 """plainrl against TRL, one after the other in fresh processes: `python -m benchmark.speed`."""
 
 import math
-import re
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,14 @@ import torch
 import tyro
 
 from benchmark import logprobs, random_model
-from benchmark.measure import RESULTS, Results, flags, publish, speed
-from benchmark.workloads import MODEL, WORKLOADS, read_gsm8k, write_prompts
+from benchmark.measure import flags, spread, train
+from benchmark.runs import Row, write_jsonl
+from benchmark.store import Results, StoreFlags, publish
+from benchmark.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k
 
 
 @dataclass
-class Args:
+class Args(StoreFlags):
     gsm8k: str = "openai/gsm8k"  # hub id, or the path of GSM8K's train.jsonl
     model: str = MODEL  # hub id, folder, or random:qwen2.5-0.5b for that shape with no download
     workloads: tuple[str, ...] = tuple(WORKLOADS)
@@ -26,46 +27,58 @@ class Args:
     prompts_per_step: int = 2
     group_size: int = 8
     steps: int = 2  # timed steps in a run, from the first
-    repeats: int = 1  # runs, each with its own prompts and seed
+    repeats: int = 3  # runs, each with its own prompts and seed
     micro_batches: tuple[int, ...] = (1, 2, 4, 8)  # sizes to try for TRL; with only one, nothing is tuned
-    results: Path = RESULTS  # runs that this folder holds already are not made again
 
 
-def run(args: Args, name: str, trainer: str, repeat: int, steps: int, **extra: object) -> dict[str, Any]:
-    workload = WORKLOADS[name]
+def measure(args: Args, name: str, trainer: str, settings: Row) -> Row:
+    workload, rows = WORKLOADS[name], read_gsm8k(args.gsm8k)
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "prompts.jsonl")
-        write_prompts(data, read_gsm8k(args.gsm8k), workload, steps * args.prompts_per_step, repeat)
-        settings = dict(
-            steps=steps,
-            prompts_per_step=args.prompts_per_step,
-            group_size=args.group_size,
-            max_new_tokens=workload.max_new_tokens,
-            kl_coef=workload.kl_coef,
-            learning_rate=1e-6,
-            seed=repeat,
-        )
+        prompts = prompt_rows(rows, workload, settings["steps"] * args.prompts_per_step, settings["seed"])
+        inputs = {"model": args.model, "dataset": write_jsonl(Path(folder, "prompts.jsonl"), prompts)}
+        if args.model.startswith("random:"):
+            texts = (row["question"] + row["answer"] for row in rows)
+            inputs["model"] = random_model.build(args.model.removeprefix("random:"), texts, Path(folder, "model"))
         if trainer == "trl":
-            command = ["-m", "benchmark.trl_peer", "--script", workload.script, "--reward", workload.reward]
+            command = ["-m", "benchmark.trl_peer", "--script", workload.script, "--reward", "varied"]
         else:
-            command = [f"{workload.script}.py", "--reward", f"benchmark/workloads.py:{workload.reward}"]
-        return speed(command + flags(model=args.model, dataset=data, **settings | extra)) | {"flags": settings | extra}
+            command = [f"{workload.script}.py", "--reward", "benchmark/workloads.py:varied"]
+        made = train(command + flags(**inputs, **settings))
+    steps = [row for row in made["rows"] if row["step"] > 0]
+    totals = {
+        key: round(sum(row[key] for row in steps), 2) for key in ("completion_tokens", "time/step", "time/sample")
+    }
+    peak = max(row["memory/peak_gib"] for row in steps) if torch.cuda.is_available() else made["rss_gib"]
+    return totals | {"peak_gib": round(peak, 3)}
 
 
-def tune_trl(args: Args, results: Results, name: str) -> dict[str, Any]:
+def run(args: Args, results: Results, name: str, trainer: str, label: object, **more: Any) -> Row:
+    settings = dict(
+        steps=args.steps,
+        prompts_per_step=args.prompts_per_step,
+        group_size=args.group_size,
+        max_new_tokens=WORKLOADS[name].max_new_tokens,
+        kl_coef=0.04,
+        learning_rate=1e-6,
+        seed=0,
+    )
+    settings |= more
+    everything = settings | {"model": args.model, "gsm8k": args.gsm8k}
+    return results.get(f"{name} {trainer} {label}", everything, lambda: measure(args, name, trainer, settings))
+
+
+def tune_trl(args: Args, results: Results, name: str) -> Row:
     """TRL's fastest setting. Each of its two choices changes one phase of a step, and is judged by that phase alone."""
-    workload = WORKLOADS[name]
 
     def training_seconds(size: int) -> float:
         few = replace(args, prompts_per_step=math.ceil(max(args.micro_batches) / args.group_size))
-        figures = results.get(f"{name} trl micro-batch {size}", partial(run, few, name, "trl", 0, 1, micro_batch=size))
-        return figures["step_seconds"] - figures["sample_seconds"]
+        figures = run(few, results, name, "trl", f"micro-batch {size}", steps=1, micro_batch=size)
+        return figures["time/step"] - figures["time/sample"]
 
     def sampling_rate(continuous: bool) -> float:
-        key = f"trl sampling, {workload.worked_examples} examples, {workload.max_new_tokens} tokens, continuous"
-        setting = dict(micro_batch=1, continuous_batching=continuous, only_sample=True)
-        figures = results.get(f"{key} {continuous}", partial(run, args, name, "trl", 0, 1, **setting))
-        return figures["completion_tokens"] / figures["sample_seconds"]
+        setting = dict(steps=1, micro_batch=1, continuous_batching=continuous, only_sample=True)
+        figures = run(args, results, name, "trl", f"continuous batching {continuous}", **setting)
+        return figures["completion_tokens"] / figures["time/sample"]
 
     if len(args.micro_batches) == 1:
         return {"micro_batch": args.micro_batches[0]}
@@ -73,50 +86,38 @@ def tune_trl(args: Args, results: Results, name: str) -> dict[str, Any]:
     return best | {"continuous_batching": True} if max(False, True, key=sampling_rate) else best
 
 
-def report(args: Args, results: Results) -> None:
-    headline, detail = [], []
-    for name in WORKLOADS:
-        summary = {}
-        for trainer in ("trl", "plainrl"):
-            runs = [made for key, made in results.data["runs"].items() if re.fullmatch(rf"{name} {trainer} \d+", key)]
-            if not runs:
-                continue
-            steps = [run["flags"]["steps"] for run in runs]
-            seconds, sampling = (
-                np.dot([run[key] for run in runs], steps) for key in ("step_seconds", "sample_seconds")
-            )
-            tokens = sum(run["completion_tokens"] for run in runs)
-            setting = {key: x for key, x in runs[0]["flags"].items() if key in ("micro_batch", "continuous_batching")}
-            split = [f"{value / sum(steps):.1f}" for value in (sampling, seconds - sampling)]
-            detail.append([name, " ".join([trainer, *flags(**setting)]), f"{tokens:,}", *split])
-            summary[trainer] = tokens / seconds, max(run["peak_gib"] for run in runs)
-        if len(summary) == 2:
-            (theirs, their_peak), (ours, our_peak) = summary["trl"], summary["plainrl"]
-            rates = [f"{theirs:.1f}", f"{ours:.1f}", f"**{ours / theirs:#.3g}×**"]
-            headline.append([name, *rates, f"{their_peak:.2f}", f"{our_peak:.2f}"])
-    device = "GPU" if "gpu" in results.data["machine"] else "CPU"
-    header = [f"Workload, on a {device}", "TRL, tokens/s", "plainrl", "Speed-up", "TRL, peak GiB", "plainrl"]
+def report(args: Args, runs: dict[tuple[str, str], list[Row]]) -> None:
+    headline, detail, rates, peaks = [], [], {}, {}
+    for key, repeats in runs.items():
+        tokens, seconds, sampling = (
+            np.array([run[figure] for run in repeats]) for figure in ("completion_tokens", "time/step", "time/sample")
+        )
+        rates[key], peaks[key] = tokens / seconds, f"{max(run['peak_gib'] for run in repeats):.2f}"
+        phases = [spread(part / repeats[0]["flags"]["steps"], 1) for part in (sampling, seconds - sampling)]
+        detail.append([*key, spread(rates[key], 1), *phases])
+    for name in args.workloads:
+        theirs, ours = (name, "trl"), (name, "plainrl")
+        if theirs in runs and ours in runs:
+            speeds = [f"{rates[key].mean():.1f}" for key in (theirs, ours)]
+            headline.append([name, *speeds, spread(rates[ours] / rates[theirs], 2), peaks[theirs], peaks[ours]])
+    device = "GPU" if "gpu" in repeats[0]["machine"] else "CPU"
+    header = [f"Workload, on a {device}", "TRL, tokens/s", "plainrl", "Speed-up (range)", "TRL, peak GiB", "plainrl"]
     publish(args.results, "speed", header, headline)
-    header = ["Workload", "Trainer", "Completion tokens", "Sampling, seconds a step", "The rest of the step"]
+    header = ["Workload", "Trainer", "Tokens/s", "Sampling, seconds a step", "The rest of the step"]
     publish(args.results, "speed-detail", header, detail)
 
 
-def main(args: Args, scratch: Path) -> None:
-    if args.model.startswith("random:"):
-        texts = (row["question"] + row["answer"] for row in read_gsm8k(args.gsm8k))
-        args.model = random_model.build(args.model.removeprefix("random:"), texts, scratch)
-    results = Results(args.results / "speed.json")
+def main(args: Args) -> None:
+    results, runs = Results(args.results, "speed", args.reprint), defaultdict(list)
     for repeat in range(args.repeats):
         for name in args.workloads:
             for trainer in args.trainers:
-                key = f"{name} {trainer} {repeat}"
-                setting = tune_trl(args, results, name) if trainer == "trl" and key not in results.data["runs"] else {}
-                results.get(key, partial(run, args, name, trainer, repeat, args.steps, **setting))
-    report(args, results)
+                setting = tune_trl(args, results, name) if trainer == "trl" else {}
+                runs[name, trainer].append(run(args, results, name, trainer, repeat, seed=repeat, **setting))
+    report(args, runs)
     if torch.cuda.is_available():
-        logprobs.main(logprobs.Args(results=args.results))
+        logprobs.main(logprobs.Args(results=args.results, reprint=args.reprint))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(tyro.cli(Args), Path(folder))
+    main(tyro.cli(Args))

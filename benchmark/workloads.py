@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.rewards.answers import gold_answer, is_correct
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -16,14 +14,12 @@ class Workload:
     script: str
     worked_examples: int  # solved problems written before each question
     max_new_tokens: int
-    kl_coef: float
-    reward: str  # a function of this file
 
 
 WORKLOADS = {
-    "grpo-short": Workload("grpo", 0, 256, 0.04, "varied"),
-    "grpo-long": Workload("grpo", 3, 32, 0.04, "varied"),
-    "rloo-short": Workload("rloo", 0, 256, 0.04, "varied"),
+    "grpo-short": Workload("grpo", 0, 256),
+    "grpo-long": Workload("grpo", 3, 32),
+    "rloo-short": Workload("rloo", 0, 256),
 }
 
 
@@ -35,17 +31,6 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def digits(completions: list[str], **_: Any) -> list[float]:
     """1 for four digits, which a tiny model can learn in a few steps."""
     return [sum(character.isdigit() for character in text) / 4 for text in completions]
-
-
-def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
-    """The built-in `answer` reward, in a form that TRL can call too."""
-    pairs = zip(completions, answer, strict=True)
-    return [float(is_correct(reply[-1]["content"], gold_answer(gold))) for reply, gold in pairs]
-
-
-def finished(completion_ids: list[list[int]], stop_id: int, **columns: Any) -> list[float]:
-    """The built-in `finished_answer` reward, likewise."""
-    return [score * (ids[-1] == stop_id) for score, ids in zip(correct(**columns), completion_ids, strict=True)]
 
 
 def read_gsm8k(source: str) -> list[dict[str, str]]:
@@ -63,7 +48,3 @@ def prompt_rows(rows: list[dict[str, str]], workload: Workload, count: int, repe
         {"prompt": [{"role": "user", "content": shots + row["question"]}], "answer": row["answer"]}
         for row in rows[repeat * count : (repeat + 1) * count]
     ]
-
-
-def write_prompts(path: Path, rows: list[dict[str, str]], workload: Workload, count: int, repeat: int) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in prompt_rows(rows, workload, count, repeat)))

@@ -16,7 +16,8 @@ from typing import Any, Literal, get_args
 import torch
 import tyro
 
-from benchmark.measure import ROOT, machine
+from benchmark.measure import ROOT
+from benchmark.store import machine
 from common import ranks
 from common.console import printable
 from common.run.cli import unusable_gpu
