@@ -4,6 +4,7 @@ import contextlib
 import copy
 import fcntl
 import glob
+import hashlib
 import json
 import sys
 import uuid
@@ -46,8 +47,14 @@ SAMPLER_GAP_WARNING = (
 )
 
 
-def _versions() -> dict[str, str]:
+def _versions(flags: dict[str, Any]) -> dict[str, str]:
+    """Of the libraries, and a hash of each file that has the user's rewards, tools or environment."""
     versions = {"python": sys.version.split()[0]}
+    for spec in (*(flags.get("reward") or ()), *(flags.get("tools") or ()), flags.get("env")):
+        file = str(spec).rpartition(":")[0]
+        if file.endswith(".py"):
+            with contextlib.suppress(OSError):  # `Task` reports a file that is missing
+                versions[file] = hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()[:12]
     for name in ("plainrl", "transformers", "tokenizers", "peft", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
@@ -92,7 +99,7 @@ class Run:
         self.export_every, self.export_dtype, self.merge_lora = export_every, export_dtype, merge_lora
         self.started, run_id = ranks.gather([(datetime.now(), uuid.uuid4().hex[:8])])[0]
         self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
-        facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions()}
+        facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions(flags)}
         facts["started"] = self.started.isoformat()
         self.config: dict[str, Any] = json.loads(json.dumps(flags | facts, default=str))
         self.previous: dict[str, Any] = {}
