@@ -4,7 +4,7 @@ TORCH ?= torch
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: parity demo test quick lint
+.PHONY: parity reproduce demo test quick lint
 
 demo: .venv/core.stamp
 	$(BIN)/torchrun grpo.py
@@ -15,6 +15,9 @@ parity: .venv/core.stamp
 	$(BIN)/torchrun grpo.py --model runs/parity-start --dataset runs/parity-start/train.jsonl \
 		--eval-dataset runs/parity-start/test.jsonl --reward examples/parity.py:last_word --eval-greedy \
 		--max-new-tokens 20 --prompts-per-step 16 --learning-rate 2e-4
+
+reproduce: .venv/benchmark.stamp
+	$(BIN)/python -m benchmark.learning --experiments parity:grpo parity:rloo parity:ppo parity:gpo --seeds 2
 
 test: .venv/test.stamp
 	$(PYTEST)
@@ -33,6 +36,12 @@ lint: .venv/test.stamp
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-.venv/test.stamp: .venv/core.stamp
+# The last TRL that has a PPO trainer goes into a folder of its own.
+.venv/benchmark.stamp: .venv/core.stamp
+	$(BIN)/pip install --quiet -e ".[benchmark]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/trl-1.12.0 trl==1.12.0
+	touch $@
+
+.venv/test.stamp: .venv/benchmark.stamp
 	$(BIN)/pip install --quiet -e ".[test]"
 	touch $@

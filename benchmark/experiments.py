@@ -1,73 +1,75 @@
-"""The learning experiments: what each one runs, and the data that it needs."""
+"""The learning experiments. Each arm is the commands that a person would type after `python`.
 
-import json
+$seed is the seed, $run is the run's folder, and $start is the folder that `setup` fills for that seed.
+"""
+
 import re
-import subprocess
-import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from benchmark.measure import ROOT
-from benchmark.workloads import MODEL
-from common.data import builtin_tasks
-
-SENTIMENT_POLICY = "distilbert/distilgpt2"
+SCRIPTS = ("grpo", "rloo", "ppo", "gpo")
+REWARD = "eval/reward/mean"
 
 
 @dataclass(frozen=True)
-class Variant:
-    script: str  # a script, or trl for TRL's GRPO
-    settings: dict[str, Any]  # all other flags have their defaults; DATA stands for the folder that `write_data` fills
-    seeds: int = 1
+class Experiment:
+    arms: dict[str, list[str]]
+    metrics: dict[str, str]  # with their labels; a rerun is judged by the first
+    seeds: range = range(1)  # where there are several, they start at 10, since settings were chosen on lower ones
+    setup: str = ""
+    timed: bool = False  # run one at a time on all cores; otherwise each run gets one thread
+    also_against: str = ""  # a second x axis for the first metric
 
 
-OWN_FILES = dict(dataset="DATA/train.jsonl", eval_dataset="DATA/test.jsonl")
-ARITHMETIC = dict(steps=20, prompts_per_step=8, group_size=8, max_new_tokens=16, kl_coef=0.0, learning_rate=1e-5)
-TRL = dict(model=MODEL, dataset="DATA/arithmetic.jsonl", reward="finished", save_every=5, micro_batch=16)
-UNTRAINED = dict(steps=0, max_new_tokens=128, reward=["answer", "benchmark/experiments.py:anywhere"])
-SENTIMENT = dict(model=SENTIMENT_POLICY, dataset="sentiment", steps=30, group_size=4, learning_rate=5e-5, eval_every=6)
-ENCODER_DECODER = dict(
-    model="google/flan-t5-small",
-    dataset="sentiment",
-    prompt="Continue the review: {prompt} ",
-    steps=20,
-    group_size=4,
-    learning_rate=1e-4,
-)
-IMAGES = dict(
-    model="HuggingFaceTB/SmolVLM-256M-Instruct",
-    **OWN_FILES,
-    processor_options='{"do_image_splitting": false}',
-    reward="finished_answer",
-    max_new_tokens=4,
-    steps=10,
-    prompts_per_step=4,
-    group_size=6,
-    eval_prompts=50,
-)
-TEACHER = dict(teacher="HuggingFaceTB/SmolLM2-360M-Instruct", reward="none", steps=20, group_size=4, eval_prompts=100)
+def arm(name: str, task: str, groups: str, training: str, evaluation: str) -> list[str]:
+    """Train with a script or with `trl-SCRIPT`, and score the exports. The other arguments are flags."""
+    score = f"-m benchmark.evaluate {task} {evaluation} --seed $seed --output-dir $run"
+    training += " --eval-prompts 1 --seed $seed"  # `score` replaces a script's own evaluation
+    if name == "gpo":  # on the same prompts and as many completions as the others get, all from the starting model
+        saving = "--learning-rate 0 --kl-coef 0 --export-every 0 --save-rollouts --output-dir $run/samples"
+        model = re.findall(r"--model \S+", task)[0]
+        offline = f"gpo.py {model} --dataset $run/samples/rollouts.jsonl {training} --output-dir $run"
+        return [f"grpo.py {task} {groups} {training} {saving}", offline, score]
+    if name.endswith("ppo"):
+        training += " --max-grad-norm 0"  # TRL's PPO cannot clip the gradient
+    program = f"-m benchmark.trl_peer --script {name[4:]}" if name.startswith("trl-") else f"{name}.py"
+    return [f"{program} {task} {groups} {training} --output-dir $run", score]
 
-EXPERIMENTS: dict[str, dict[str, Variant]] = {
-    "defaults": {script: Variant(script, {}) for script in ("grpo", "rloo", "ppo", "gpo")},
-    "arithmetic": {
-        **{script: Variant(script, ARITHMETIC | dict(eval_every=5), seeds=3) for script in ("grpo", "rloo", "ppo")},
-        "trl": Variant("trl", ARITHMETIC | TRL),
-    },
-    "untrained": {
-        "sampled": Variant("grpo", UNTRAINED),
-        "greedy": Variant("grpo", UNTRAINED | dict(eval_greedy=True)),
-    },
-    "sentiment": {
-        # GRPO divides its rewards by their deviation, so it needs a larger weight for a like pull.
-        script: Variant(script, SENTIMENT | dict(kl_coef=kl_coef), seeds=3)
-        for script, kl_coef in {"grpo": 0.1, "rloo": 0.04, "ppo": 0.04}.items()
-    },
-    "encoder-decoder": {"ppo": Variant("ppo", ENCODER_DECODER)},
-    "images": {"grpo": Variant("grpo", IMAGES)},
-    "teacher": {"grpo": Variant("grpo", TEACHER)},
-}
+
+def parity(name: str, rate: str, more: str = "") -> list[str]:
+    return arm(
+        name,
+        "--model $start --dataset $start/train.jsonl --reward examples/parity.py:last_word --max-new-tokens 20",
+        "--group-size 8",
+        f"--steps 40 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0 --export-every 5{more}",
+        "--eval-dataset $start/test.jsonl --eval-samples 4 --also-greedy --reference $start",
+    )
+
+
+def sentiment(name: str) -> list[str]:
+    # GRPO and GPO divide their rewards by the std, so they need a larger KL weight for a like pull.
+    kl_coef = 0.1 if name in ("grpo", "gpo") else 0.04
+    return arm(
+        name,
+        "--model distilbert/distilgpt2 --dataset sentiment",
+        "--group-size 4",
+        f"--steps 30 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 6",
+        "--reference distilbert/distilgpt2 --judge openai-community/gpt2",
+    )
+
+
+def arithmetic(name: str) -> list[str]:
+    return arm(
+        name,
+        "--model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic",
+        "--group-size 8 --micro-batch 16" if name == "trl-grpo" else "--group-size 8",
+        "--steps 20 --prompts-per-step 8 --learning-rate 1e-5 --kl-coef 0 --export-every 5",
+        "",
+    )
+
+
+def alone(command: str) -> list[str]:
+    return [f"{command} --seed $seed --output-dir $run"]
 
 
 def anywhere(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -75,14 +77,56 @@ def anywhere(completions: list[str], answer: list[str], **_: Any) -> list[float]
     return [float(gold in re.findall(r"\d+", reply)) for reply, gold in zip(completions, answer, strict=True)]
 
 
-def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+PRETRAIN = "-m examples.parity $start --seed $seed"
+CONTROL = ["-m examples.parity $run/models/step-000040 --seed $seed --steps 1200", parity("grpo", "0")[-1]]
+RATES = {"grpo": "2e-4", "rloo": "2e-4", "ppo": "2e-4", "gpo": "2e-4"}  # the best of parity-rates
+PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy"}
+UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/experiments.py:anywhere"
+ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
+    --steps 20 --group-size 4 --learning-rate 1e-4"""
+IMAGES = """grpo.py --model HuggingFaceTB/SmolVLM-256M-Instruct --processor-options '{"do_image_splitting": false}'
+    --dataset $start/train.jsonl --eval-dataset $start/test.jsonl --eval-prompts 50 --reward finished_answer
+    --max-new-tokens 4 --steps 10 --prompts-per-step 4 --group-size 6"""
+TEACHER = """grpo.py --teacher HuggingFaceTB/SmolLM2-360M-Instruct --reward none --steps 20 --group-size 4
+    --eval-prompts 100"""
 
-
-def write_data(experiment: str, folder: Path) -> None:
-    if experiment == "arithmetic":
-        rows = builtin_tasks.arithmetic(held_out=False)
-        chats = ({"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows)
-        _write(folder / "arithmetic.jsonl", chats)
-    elif experiment == "images":
-        subprocess.run([sys.executable, ROOT / "examples/pictures.py", folder], check=True)
+EXPERIMENTS = {
+    "parity": Experiment(
+        {name: parity(name, RATES[name.removeprefix("trl-")]) for name in (*SCRIPTS, "trl-grpo", "trl-rloo", "trl-ppo")}
+        | {"control": CONTROL},
+        PARITY_METRICS
+        | {"eval/length/mean": "Tokens in a reply", "eval/entropy": "Entropy a token", "eval/reply_kl": "KL a reply"},
+        seeds=range(10, 20),
+        setup=PRETRAIN,
+    ),
+    "parity-rates": Experiment(
+        {f"{name}-{rate}": parity(name, rate) for name in SCRIPTS for rate in ("1e-4", "2e-4", "5e-4", "1e-3")},
+        PARITY_METRICS,
+        seeds=range(3),
+        setup=PRETRAIN,
+    ),
+    "sentiment": Experiment(
+        {name: sentiment(name) for name in (*SCRIPTS, "trl-rloo", "trl-ppo")},
+        {REWARD: "Positive probability", "eval/reply_kl": "KL a reply"}
+        | {"eval/perplexity": "GPT-2's perplexity", "eval/distinct_pairs": "Distinct word pairs"},
+        seeds=range(10, 13),
+        also_against="eval/reply_kl",
+    ),
+    "arithmetic": Experiment(
+        {name: arithmetic(name) for name in (*SCRIPTS, "trl-grpo")},
+        {REWARD: "Accuracy", "minutes": "Minutes of training"},
+        seeds=range(10, 13),
+        timed=True,
+        also_against="minutes",
+    ),
+    "defaults": Experiment(
+        {name: alone(f"{name}.py") for name in SCRIPTS}, {REWARD: "Reward", "eval/ranking_accuracy": "Ranking accuracy"}
+    ),
+    "untrained": Experiment(
+        {"sampled": alone(UNTRAINED), "greedy": alone(f"{UNTRAINED} --eval-greedy")},
+        {"eval/reward/answer/mean": "`answer`", "eval/reward/anywhere/mean": "Anywhere", "eval/truncated": "Truncated"},
+    ),
+    "encoder-decoder": Experiment({"ppo": alone(ENCODER_DECODER)}, {REWARD: "Positive probability"}),
+    "images": Experiment({"grpo": alone(IMAGES)}, {REWARD: "Accuracy"}, setup="examples/pictures.py $start"),
+    "teacher": Experiment({"grpo": alone(TEACHER)}, {"eval/teacher_kl": "KL to the teacher, a token"}),
+}

@@ -1,83 +1,107 @@
-"""Run learning experiments over seeds, then rebuild their tables and plots: `python -m benchmark.learning`."""
+"""Rerun learning experiments, and compare them with the stored runs: `python -m benchmark.learning`."""
 
-import tempfile
+import math
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
 
+import numpy as np
 import tyro
 
-from benchmark import fluency
-from benchmark.experiments import EXPERIMENTS, SENTIMENT_POLICY, Variant, write_data
-from benchmark.learning_report import report
-from benchmark.measure import RESULTS, Results, flags, train
+from benchmark import pages
+from benchmark.curves import Curves, aligned, margin
+from benchmark.experiments import EXPERIMENTS
+from benchmark.plot import Line, draw, table, write_csv
+from benchmark.store import STORED, Results, StoreFlags, publish
+from benchmark.sweep import sweep
 from common.errors import UserError, require
 
-CURVES = (
-    *("eval/reward/mean", "eval/reward/answer/mean", "eval/reward/anywhere/mean", "eval/truncated", "eval/length/mean"),
-    *("eval/kl", "eval/teacher_kl", "eval/ranking_accuracy", "eval/loss", "reward/mean", "probability", "time/step"),
-)
+FALSE_ALARMS = 0.002  # for each arm, so the four scripts together stay below one in a hundred
 
 
 @dataclass
-class Args:
-    experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:VARIANT for a part of it
-    seeds: int | None = None  # how many; by default each variant's own number
-    results: Path = RESULTS  # runs that this folder holds already are not made again
+class Args(StoreFlags):
+    """Exits with 1 if your runs disagree with the stored ones, and with 2 if they could not be made."""
+
+    experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:ARM for one of its arms
+    seeds: int | None = None  # how many; by default as many as are stored
+    workers: int = 2  # runs at a time, with one thread each; a timed experiment makes one at a time
 
 
-def train_trl(words: list[str], variant: Variant, seed: int, folder: Path) -> dict[str, Any]:
-    """TRL trains, and grpo.py evaluates its checkpoints, so that both trainers meet the same examiner."""
-    made = train(["-m", "benchmark.trl_peer", "--script", "grpo", *words], folder)
-    models = {int(path.name.split("-")[1]): path for path in folder.glob("checkpoint-*")}
-    for step, model in sorted((models | {0: variant.settings["model"]}).items()):
-        (scores,) = train(["grpo.py", *flags(model=model, steps=0, seed=seed)])["rows"]
-        made["rows"].append(scores | {"step": step})
-    return made
+def gains(runs: Sequence[Curves], metric: str) -> np.ndarray:
+    """[seeds] how far a curve lies above its start, on average."""
+    _, values = aligned(runs, metric)
+    return values[:, 1:].mean(axis=1) - values[:, 0]
 
 
-def run(experiment: str, variant: Variant, seed: int) -> dict[str, Any]:
-    words = flags(**variant.settings, seed=seed)
-    with tempfile.TemporaryDirectory() as data:
-        write_data(experiment, Path(data))
-        located, folder = [word.replace("DATA", data) for word in words], Path(data, "run")
-        if variant.script == "trl":
-            made = train_trl(located, variant, seed, folder)
-        else:
-            made = train([f"{variant.script}.py", *located], folder)
-        text = fluency.judge(str(folder / "model")) if experiment == "sentiment" else {}
-    curves = {
-        name: [[row["step"], round(row[name], 4)] for row in made["rows"] if row.get(name) is not None]
-        for name in CURVES
-    }
-    figures = {"flags": words, "wall_seconds": round(made["wall"]), "peak_gib": round(made["rss_gib"], 2)}
-    return figures | text | {"curves": {name: curve for name, curve in curves.items() if curve}}
+def allowed(stored: Sequence[Curves], metric: str, seeds: int) -> tuple[float, float]:
+    """Student's prediction interval for the mean gain of so many new seeds."""
+    known = gains(stored, metric)
+    half = margin(known, 1 - FALSE_ALARMS) * math.sqrt(1 + len(known) / seeds) if len(known) > 1 else math.inf
+    low, high = known.mean() - half, known.mean() + half
+    # Few seeds give a wide interval. If all of them gained far more than an evaluation's noise, a rerun must gain too.
+    steps, noise = aligned(stored, "eval/reward/stderr")
+    if metric == "eval/reward/mean" and steps and known.min() > 3 * noise.max():
+        low = max(low, 0)
+    return low, high
 
 
-def main(args: Args) -> None:
-    known = [*EXPERIMENTS, *(f"{name}:{label}" for name, variants in EXPERIMENTS.items() for label in variants)]
-    require(set(args.experiments) <= set(known), f"--experiments takes {', '.join(known)}.")
-    missing = []
-    for name, _, only in (spec.partition(":") for spec in args.experiments):
-        results = Results(args.results / "learning" / f"{name}.json")
-        for label, variant in EXPERIMENTS[name].items():
-            for seed in range(args.seeds or variant.seeds) if only in ("", label) else ():
-                if made := results.data["runs"].get(f"{label} {seed}"):
-                    same = made["flags"] == flags(**variant.settings, seed=seed)
-                    require(same, f"{results.path} has {label} with other flags. Pass a new --results folder.")
-                else:
-                    missing.append((name, label, seed))
-    for name, label, seed in missing:
-        results = Results(args.results / "learning" / f"{name}.json", timed=name == "arithmetic")
-        if name == "sentiment":
-            results.get("untrained", partial(fluency.judge, SENTIMENT_POLICY))
-        results.get(f"{label} {seed}", partial(run, name, EXPERIMENTS[name][label], seed))
-    report(args.results)
+def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int]) -> bool:
+    """Make the runs, and report them beside the stored ones. Returns whether they agree."""
+    experiment, storing = EXPERIMENTS[name], args.results.resolve() == STORED.resolve()
+    results = Results(args.results / "learning", name)
+    if not args.reprint:
+        sweep(experiment, arms, seeds, results, (Args.results if storing else args.results) / name, args.workers)
+    if storing:
+        return True
+    lines, verdicts, metric = [], [], next(iter(experiment.metrics))
+    for arm in arms:
+        stored = pages.stored_line(name, arm)
+        yours = [results.stored(f"{arm} {seed}")["curves"] for seed in seeds]
+        lines += [stored] if stored.runs else []
+        lines.append(Line(f"{stored.label}, yours", yours, stored.colour, "o:"))
+        if stored.runs and len(aligned(yours, metric)[0]) > 1:
+            gain, (low, high) = gains(yours, metric).mean(), allowed(stored.runs, metric, len(yours))
+            verdict = "agrees" if low <= gain <= high else "DISAGREES"
+            verdict = "too few stored seeds to tell" if low == -math.inf else verdict
+            verdicts.append([stored.label, f"{gain:.3f}", f"{low:.3f} to {high:.3f}", verdict])
+    draw(pages.panels(name, lines), args.results / f"{name}.png")
+    write_csv(lines, [*experiment.metrics], args.results / f"{name}.csv")
+    publish(args.results, name, *table(lines, experiment.metrics))
+    publish(args.results, f"{name}-verdict", ["Run", "Your mean gain", "The stored seeds allow", "Verdict"], verdicts)
+    print(f"Your curves are drawn over the stored ones in {args.results / name}.png")
+    return all(row[-1] != "DISAGREES" for row in verdicts)
+
+
+def main(args: Args, seeds: Sequence[int] = ()) -> None:
+    require(args.workers > 0 and (args.seeds is None or args.seeds > 0), "--seeds and --workers must be at least 1.")
+    chosen: dict[str, dict[str, None]] = {}
+    for name, _, arm in (spec.partition(":") for spec in args.experiments):
+        require(name in EXPERIMENTS, f"There is no experiment {name!r}. Choose from {', '.join(EXPERIMENTS)}.")
+        arms = EXPERIMENTS[name].arms
+        arm = "trl-grpo" if arm == "trl" else arm  # its released name
+        require(not arm or arm in arms, f"{name} has no arm {arm!r}. Choose from {', '.join(arms)}.")
+        chosen.setdefault(name, {}).update(dict.fromkeys([arm] if arm else arms))
+    agree = True
+    for name, wanted in chosen.items():
+        own = EXPERIMENTS[name].seeds
+        agree &= rerun(args, name, [*wanted], seeds or range(own.start, own.start + (args.seeds or len(own))))
+    if args.results.resolve() == STORED.resolve():
+        pages.write()
+    if not agree:
+        sys.exit("Your runs lie outside what the stored spread allows.")
+
+
+def launch(args: Args, seeds: Sequence[int] = ()) -> None:
+    try:
+        main(args, seeds)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on with the runs that are missing.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args))
-    except UserError as error:
-        raise SystemExit(error) from None
+    launch(tyro.cli(Args))

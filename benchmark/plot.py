@@ -1,21 +1,25 @@
-"""Plot runs side by side: `python -m benchmark.plot runs/*`. Those that differ only in their seed are one line."""
+"""A plot and a table of any runs: `python -m benchmark.plot runs/*`. Runs that differ only in the seed are one line."""
 
+import csv
 import hashlib
 import json
+import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tyro
 from matplotlib.figure import Figure
 
-from benchmark.runs import read_jsonl
+from benchmark.curves import Curves, aligned, margin, read_curves, with_margin
+from benchmark.store import markdown
+from common.console import printable
 from common.errors import UserError, brief, require
 
-Curve = Sequence[Sequence[float]]  # (step, value)
 SAME_EXPERIMENT = {"seed", "id", "started", "output_dir", "resume", "config", "versions", "fingerprints", "earlier"}
 SAME_EXPERIMENT |= {"world_size", "save_every", "keep_checkpoints", "save_rollouts", "track", "profile"}
 SAME_EXPERIMENT |= {"export_every", "export_dtype", "merge_lora"}
@@ -25,71 +29,134 @@ SAME_EXPERIMENT |= {"export_every", "export_dtype", "merge_lora"}
 class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]]
     metrics: tuple[str, ...] = ("eval/reward/mean", "reward/mean", "length/mean")  # a panel for each that a run has
-    output: Path = Path("runs.png")
+    against: Literal["steps", "time"] = "steps"  # time counts the training steps, and not the evaluations
+    ignore: tuple[str, ...] = ()  # pool runs that differ in these flags too, such as a model for each seed
+    output: Path = Path("runs.png")  # the table goes beside it, as .md and .csv
 
 
-def draw(lines: Mapping[str, Sequence[Mapping[str, Curve]]], panels: Mapping[str, str], path: Path) -> None:
-    """A line is the mean over the seeds that reached each step, in a band from the least to the greatest."""
-    figure = Figure(figsize=(4.6 * len(panels), 3.8), layout="constrained")
-    handles = {}
-    for axes, (metric, title) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for number, (label, seeds) in enumerate(lines.items()):
-            curves = [{step: value for step, value in seed.get(metric, ())} for seed in seeds]
-            steps = sorted({step for curve in curves for step in curve})
-            values = [[curve[step] for curve in curves if step in curve] for step in steps]
-            mean, low, high = ([reduce(x) for x in values] for reduce in (np.mean, np.min, np.max))
-            (handles[label],) = axes.plot(steps, mean, color=f"C{number}", marker="." if len(steps) < 30 else "")
-            axes.fill_between(steps, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
-        axes.set_title(title, fontsize=11, parse_math=False)
-        axes.set_xlabel("Steps")
+@dataclass
+class Line:
+    label: str
+    runs: Sequence[Curves]  # one for each seed
+    colour: str
+    style: str = "-"
+
+
+@dataclass
+class Panel:
+    lines: Sequence[Line]
+    metric: str
+    label: str
+    against: tuple[str, str] = ("step", "Steps")  # a metric, and its label
+    title: str = ""
+
+
+def draw(panels: Sequence[Panel], path: Path) -> None:
+    """A thick line is the mean, in its 95% interval. A thin line is one seed."""
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure, handles = Figure(figsize=(max(3.3 * columns, 5), 2.8 * rows + 0.6), layout="constrained"), {}
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        bands = []
+        for line in panel.lines:
+            steps, y = aligned(line.runs, panel.metric)
+            x = np.broadcast_to(steps, y.shape)
+            if panel.against[0] != "step":
+                steps, x, y = aligned(line.runs, panel.against[0], panel.metric)
+            if steps:
+                axes.plot(x.T, y.T, line.style, color=line.colour, alpha=0.3, linewidth=0.5, markersize=0)
+                style = {"color": line.colour, "linewidth": 2, "markersize": 4}
+                (handles[line.label],) = axes.plot(x.mean(0), y.mean(0), line.style if steps[1:] else "o", **style)
+                bands.append((x.mean(0), y.mean(0), margin(y), line.colour))
+        axes.set_ylim(axes.get_ylim())  # the interval of two seeds is so wide that it would flatten the curves
+        for x, y, half, colour in bands:
+            axes.fill_between(x, y - half, y + half, color=colour, alpha=0.12, linewidth=0)
+        axes.set_ylabel(panel.label, parse_math=False)
+        axes.set(xlabel=panel.against[1], title=panel.title)
         axes.grid(alpha=0.2)
         axes.spines[["top", "right"]].set_visible(False)
-    columns = len(handles) if sum(map(len, handles)) < 35 * len(panels) else 1
-    labels = [textwrap.fill(label, 50 * len(panels)) for label in handles]
-    legend = figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, frameon=False)
+    labels = [textwrap.fill(label, 40 * columns) for label in handles]
+    across = min(2 * columns, 4) if max(map(len, labels)) < 22 else 1
+    legend = figure.legend(handles.values(), labels, loc="outside lower center", ncols=across, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # labels hold users' flags
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    """With a hash of the script's text, since an edit makes another experiment."""
+def change(runs: Sequence[Curves], metric: str) -> str:
+    """The mean at the first step, and at the last step that all seeds reached."""
+    steps, values = aligned(runs, metric)
+    if not steps:
+        return ""
+    digits = 1 if abs(values).max() >= 5 else 3
+    start = f"{values[:, 0].mean():z.{digits}f} → " if steps[1:] and abs(values[:, 0]).max() > 1e-4 else ""
+    return start + with_margin(values[:, -1], digits)
+
+
+def table(lines: Sequence[Line], metrics: dict[str, str]) -> tuple[list[str], list[list[Any]]]:
+    rows = []
+    for line in lines:
+        last_step = max((step for metric in metrics for step in aligned(line.runs, metric)[0]), default="")
+        rows.append([line.label, len(line.runs), last_step, *(change(line.runs, metric) for metric in metrics)])
+    return ["Run", "Seeds", "Steps", *metrics.values()], rows
+
+
+def write_csv(lines: Sequence[Line], metrics: Sequence[str], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["run", "seeds", "metric", "step", "minutes", "mean", "low", "high"])
+        for line in lines:
+            timed_steps, minutes = aligned(line.runs, "minutes")
+            times = dict(zip(timed_steps, minutes.mean(0), strict=True))
+            for metric in metrics:
+                steps, values = aligned(line.runs, metric)
+                for step, seeds in zip(steps, values.T, strict=True):
+                    interval = [seeds.mean() + side * margin(seeds) if len(seeds) > 1 else "" for side in (-1, 1)]
+                    writer.writerow([line.label, len(seeds), metric, step, times.get(step), seeds.mean(), *interval])
+
+
+def _config(folder: Path, ignore: Sequence[str]) -> dict[str, Any]:
+    """The flags. An edit to the script, the data or a reward makes another experiment, so their hashes count too."""
     config = json.loads((folder / "config.json").read_text())
-    text = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return config | {"text": hashlib.sha256(text).hexdigest()[:6] if text else "unknown"}
+    script = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    hashes = {name: x for name, x in config.get("versions", {}).items() if name.endswith(".py")}
+    hashes[f"{config['script']}.py"] = hashlib.sha256(script).hexdigest()
+    for flag in {"model", "dataset"} & config.get("fingerprints", {}).keys() - set(ignore):
+        hashes[f"contents of {config[flag]}"] = config["fingerprints"][flag]
+    flags = {name: value for name, value in config.items() if name not in (*SAME_EXPERIMENT, *ignore)}
+    return flags | {name: value[:6] for name, value in hashes.items()}
 
 
-def experiments(folders: Sequence[Path]) -> dict[str, list[Path]]:
+def experiments(folders: Sequence[Path], ignore: Sequence[str] = ()) -> dict[str, list[Path]]:
     """Folders by a label of the script and the flags that set them apart from any other run that has them."""
-    configs = {folder: _config(folder) for folder in folders if (folder / "metrics.jsonl").is_file()}
-    require(configs, f"{folders[0] if folders else 'That'} is not a run's folder: it has no metrics.jsonl.")
-    for folder in sorted(set(folders) - configs.keys()):
-        print(f"Leaving out {folder}, which has no metrics.jsonl.")
-    groups: dict[str, list[Path]] = {}
+    runs = [x for x in folders if (x / "metrics.jsonl").is_file() and (x / "config.json").is_file()]
+    require(runs, f"{folders[0] if folders else 'That'} is not a run's folder, with metrics.jsonl and config.json.")
+    for folder in sorted(set(folders) - set(runs)):
+        print(printable(f"Leaving out {folder}, which is not a run's folder."))
+    configs, groups = {folder: _config(folder, ignore) for folder in runs}, defaultdict(list)
     for folder, config in configs.items():
-        same_script = [other for other in configs.values() if other["script"] == config["script"]]
-        differing = []
-        for name in sorted(config.keys() - SAME_EXPERIMENT - {"script"}):
-            peers = same_script if name == "text" else configs.values()  # two scripts always differ in their text
-            if any(peer.get(name, config[name]) != config[name] for peer in peers):
-                differing.append(name)
-        label = " ".join([config["script"], *(f"{name}={config[name]}" for name in differing)])
-        groups.setdefault(label, []).append(folder)
+        differing = [name for name, x in config.items() if any(peer.get(name, x) != x for peer in configs.values())]
+        flags = [f"{name}={config[name]}" for name in sorted(differing) if name != "script"]
+        groups[" ".join(printable(" ".join([config["script"], *flags])).split())].append(folder)
     return groups
 
 
 def main(args: Args) -> None:
-    def curves(folder: Path) -> dict[str, Curve]:
-        rows = read_jsonl(folder / "metrics.jsonl")
-        return {name: [(row["step"], row[name]) for row in rows if row.get(name) is not None] for name in args.metrics}
-
-    lines = {f"{label} ({len(runs)})": [*map(curves, runs)] for label, runs in experiments(args.folders).items()}
-    found = [name for name in args.metrics if any(seed[name] for seeds in lines.values() for seed in seeds)]
+    groups = experiments(args.folders, [name.replace("-", "_") for name in args.ignore]).items()
+    lines = [Line(label, [*map(read_curves, runs)], f"C{number}") for number, (label, runs) in enumerate(groups)]
+    found = [name for name in args.metrics if any(aligned(line.runs, name)[0] for line in lines)]
     require(found, f"No run has any of {brief(args.metrics)}. docs/metrics.md lists the names.")
-    draw(lines, {name: name for name in found}, args.output)
+    against = {"steps": ("step", "Steps"), "time": ("minutes", "Minutes of training")}[args.against]
+    draw([Panel(lines, name, name, against) for name in found], args.output)
+    write_csv(lines, found, args.output.with_suffix(".csv"))
+    header, rows = table(lines, {name: name for name in found})
+    # A label holds users' flags, so Markdown must not read it.
+    text = markdown(header, [["`" + label.replace("`", "'").replace("|", "\\|") + "`", *rest] for label, *rest in rows])
+    args.output.with_suffix(".md").write_text(text)
     missing = "".join(f" No run has {name}." for name in args.metrics if name not in found)
-    print(f"Wrote {args.output}, with the number of seeds after each label.{missing}")
+    print(f"{text}\nWrote {args.output}, and its table as .md and .csv.{missing}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def train(script: str, **values: Any) -> Path:
     """Run a script with these flags. Returns its folder."""
     module = importlib.import_module(script)
     for name in values.keys() & LIST_FLAGS:
-        values[name] = tuple(values[name]) if isinstance(values[name], list) else (values[name],)
+        values[name] = tuple(values[name]) if isinstance(values[name], list | tuple) else (values[name],)
     args = module.Args(**values)
     module.main(args)
     return Path(args.output_dir)

@@ -39,11 +39,9 @@ def measure(args: Args, name: str, trainer: str, settings: Row) -> Row:
         if args.model.startswith("random:"):
             texts = (row["question"] + row["answer"] for row in rows)
             inputs["model"] = random_model.build(args.model.removeprefix("random:"), texts, Path(folder, "model"))
-        if trainer == "trl":
-            command = ["-m", "benchmark.trl_peer", "--script", workload.script, "--reward", "varied"]
-        else:
-            command = [f"{workload.script}.py", "--reward", "benchmark/workloads.py:varied"]
-        made = train(command + flags(**inputs, **settings))
+        peer = ["-m", "benchmark.trl_peer", "--script", workload.script]
+        command = peer if trainer == "trl" else [f"{workload.script}.py"]
+        made = train(command + flags(**inputs, **settings, reward="benchmark/workloads.py:varied"))
     steps = [row for row in made["rows"] if row["step"] > 0]
     totals = {
         key: round(sum(row[key] for row in steps), 2) for key in ("completion_tokens", "time/step", "time/sample")

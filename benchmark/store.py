@@ -68,6 +68,9 @@ class Results:
         if not self.reprint and not self.has(name, made_by := origin(flags)):
             print("Running", name, flush=True)
             self.add(name, made_by, make())
+        return self.stored(name)
+
+    def stored(self, name: str) -> Row:
         if name not in self.runs:
             raise SystemExit(f"{self.path} has no run {name!r} to reprint.")
         return self.runs[name]

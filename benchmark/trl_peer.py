@@ -1,125 +1,197 @@
-"""Train with TRL under plainrl's flag names, and write a metrics.jsonl in plainrl's format."""
+"""Train with TRL under a script's flags: `python -m benchmark.trl_peer --script grpo [flags of grpo.py]`.
 
+TRL gets the prompts that the script would draw, in its order, and any of its rewards. The run's folder has our layout.
+"""
+
+import argparse
+import gc
+import importlib
 import json
-import time
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, make_dataclass
+from typing import Any
 
 import torch
-import trl
 import tyro
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from benchmark import workloads
+from benchmark import trl_ppo
+from benchmark.runs import Row
+from common import Meter, Run
+from common.chat.messages import as_messages
+from common.episodes import Episode
+from common.errors import UserError, require
+from common.flags import spelled
+from common.run.metrics import now
+from common.task import Task
+
+# The flags that reach TRL. Any other must keep its default.
+SHARED = """model chat_template dataset prompt answer_column reward reward_weights conversational output_dir
+    steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high micro_batch
+    learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts export_every"""
+GROUPED = "minibatches top_k top_p continuous_batching only_sample"
+TRANSLATED = {
+    "grpo": f"{SHARED} {GROUPED} loss_type scale_rewards cispo_cap mask_truncated".split(),
+    "rloo": f"{SHARED} {GROUPED} normalize_advantages".split(),
+    "ppo": f"{SHARED} gamma gae_lambda value_coef value_clip value_lr_factor".split(),
+}
 
 
-@dataclass
-class Args:
-    script: Literal["grpo", "rloo"]
-    model: str
-    dataset: Path
-    reward: str  # a function of benchmark/workloads.py
-    output_dir: Path
-    steps: int
-    prompts_per_step: int
-    group_size: int
-    max_new_tokens: int
-    kl_coef: float
-    learning_rate: float
-    seed: int
-    micro_batch: int  # completions in one forward pass
-    continuous_batching: bool = False
+@dataclass(kw_only=True)
+class PeerFlags:
+    micro_batch: int | None = None  # completions in one of TRL's forward passes; by default a whole minibatch
+    continuous_batching: bool = False  # TRL's use_transformers_continuous_batching
     only_sample: bool = False  # end after the first rollout
-    save_every: int = 0  # steps between copies of the model, as checkpoint-STEP
 
 
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def flags_of(script: str) -> Any:
+    return make_dataclass("Args", [], bases=(PeerFlags, importlib.import_module(script).Args), kw_only=True)
 
 
 class Recorder(TrainerCallback):
-    """Times each step from sampling to the optimizer step, as `time/step` does."""
+    """Holds the prompts, scores TRL's completions, and writes each rollout's metrics and exports."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.row: dict[str, float] = {}
+    def __init__(self, script: str, args: Any) -> None:
+        defaults = asdict(type(args)())
+        ours = [name for name, x in asdict(args).items() if name not in TRANSLATED[script] and x != defaults[name]]
+        require(not ours, f"The TRL peer has no translation of {', '.join(map(spelled, ours))}.")
+        args.check()
+        self.args, self.step, self.meter = args, 0, Meter()
+        self.run = run = Run.from_flags(__file__, args, steps=args.steps)
+        options = dict(max_new_tokens=args.max_new_tokens, steps=args.steps, seed=args.seed, now=run.started)
+        self.task = Task.from_flags(args, **options)
+        self.prompts = [self.task.next_prompts(args.prompts_per_step) for _ in range(args.steps)]
+        run.identify(dataset=self.task.fingerprint)
+        run.folder.mkdir(parents=True, exist_ok=True)
+        (run.folder / "config.json").write_text(json.dumps(run.config | {"script": f"trl-{script}"}, indent=2))
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def new_episodes(self) -> list[Episode]:
+        return [Episode(prompt) for prompt in self.prompts[self.step] for _ in range(self.args.group_size)]
+
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        episodes = self.new_episodes()
+        for episode, ids in zip(episodes, completion_ids, strict=True):
+            episode.extend(ids, chosen=True)
+            episode.finished = self.task.tokenizer.stops(episode)
+        self.task.respond(episodes)
+        self.task.score(episodes, self.step + 1)
+        self.meter.describe(episodes)
+        if self.args.only_sample:
+            self.write({})
+            raise SystemExit
+        return [episode.reward for episode in episodes]
+
+    def write(self, logs: Row) -> None:
+        self.step += 1
+        self.meter.set({"time/step": now() - self.start} | {x: logs[x] for x in ("entropy", "kl") if x in logs})
+        with (self.run.folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps({"step": self.step} | self.meter.result()), file=file)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.start = now()
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.write(state.global_step)
-
-    def write(self, step: int) -> None:
-        self.row |= {"step": step, "time/step": now() - self.start}
-        if torch.cuda.is_available():
-            self.row["memory/peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        with self.path.open("a") as file:
-            print(json.dumps(self.row), file=file)
+    def on_log(self, *_: Any, logs: Row, model: Any, **__: Any) -> None:
+        """TRL logs after a rollout's last update, and once more at the end."""
+        if self.step < self.args.steps:
+            self.write(logs)
+            if self.args.export_every and self.step % self.args.export_every == 0:
+                getattr(model, "policy", model).save_pretrained(self.run.folder / f"models/step-{self.step:06d}")
+            self.meter, self.start = Meter(), now()
 
 
-def build(args: Args) -> Any:
-    gpu = torch.cuda.is_available()
-    settings = dict(
-        output_dir=str(args.output_dir),
-        max_steps=args.steps,
-        num_generations=args.group_size,
-        per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=args.prompts_per_step * args.group_size // args.micro_batch,
-        max_completion_length=args.max_new_tokens,
-        beta=args.kl_coef,
+def training_settings(args: Any, recorder: Recorder) -> Row:
+    """What all of TRL's trainers take."""
+    minibatch = args.prompts_per_step * args.group_size // args.minibatches
+    micro_batch = args.micro_batch or minibatch
+    require(minibatch % micro_batch == 0, f"--micro-batch must divide a minibatch's {minibatch} completions.")
+    return dict(
+        output_dir=str(recorder.run.folder),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=minibatch // micro_batch,
+        temperature=args.temperature,
         learning_rate=args.learning_rate,
-        lr_scheduler_type="constant",
+        lr_scheduler_type=args.lr_schedule.replace("constant", "constant_with_warmup"),
+        warmup_steps=args.warmup_steps * args.epochs * args.minibatches,
+        adam_beta1=args.adam_betas[0],
+        adam_beta2=args.adam_betas[1],
+        weight_decay=args.weight_decay,
+        max_grad_norm=args.max_grad_norm,
         seed=args.seed,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=gpu,
-        use_cpu=not gpu,
+        bf16=torch.cuda.is_available(),
+        use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=False,
-        disable_dropout=True,
-        # TRL pads to a multiple of 128 to please cuDNN. On a CPU that only wastes work.
-        pad_to_multiple_of="auto" if gpu else None,
-        use_transformers_continuous_batching=args.continuous_batching,
-        save_strategy="steps" if args.save_every else "no",
-        save_steps=args.save_every,
-        save_only_model=True,
+        save_strategy="no",
         report_to="none",
     )
-    if args.script == "grpo":
-        kind, config = trl.GRPOTrainer, trl.GRPOConfig(**settings, loss_type="grpo", use_bias_correction_kl=False)
+
+
+def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) -> Any:
+    """TRL's GRPOTrainer or RLOOTrainer. `changes` override its settings."""
+    import trl  # only now, because PPO needs another version
+
+    settings = training_settings(args, recorder) | dict(
+        max_steps=args.steps * args.epochs * args.minibatches,
+        logging_steps=args.epochs * args.minibatches,
+        generation_batch_size=args.prompts_per_step * args.group_size,
+        num_generations=args.group_size,
+        num_iterations=args.epochs,
+        max_completion_length=args.max_new_tokens,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        beta=args.kl_coef,
+        epsilon=args.clip_low,
+        epsilon_high=args.clip_high,
+        model_init_kwargs={"dtype": torch.float32},
+        shuffle_dataset=False,
+        disable_dropout=True,
+        # TRL pads to a multiple of 128 to please cuDNN. On a CPU that only wastes work.
+        pad_to_multiple_of="auto" if torch.cuda.is_available() else None,
+        use_transformers_continuous_batching=args.continuous_batching,
+    )
+    if script == "rloo":
+        kind, config = trl.RLOOTrainer, trl.RLOOConfig
+        settings |= dict(normalize_advantages=args.normalize_advantages)
     else:
-        kind, config = trl.RLOOTrainer, trl.RLOOConfig(**settings)
-    args.output_dir.mkdir(parents=True, exist_ok=True)
-    recorder = Recorder(args.output_dir / "metrics.jsonl")
-
-    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
-        stop_id = trainer.processing_class.eos_token_id
-        rewards = getattr(workloads, args.reward)(completion_ids=completion_ids, stop_id=stop_id, **columns)
-        groups = torch.tensor(rewards).view(-1, args.group_size)
-        recorder.row["completion_tokens"] = sum(map(len, completion_ids))
-        recorder.row["reward/mean"] = groups.mean().item()
-        recorder.row["constant_groups"] = (groups.amax(1) == groups.amin(1)).float().mean().item()
-        if args.only_sample:
-            recorder.write(step=1)
-            raise SystemExit
-        return rewards
-
-    rows = Dataset.from_list([json.loads(line) for line in args.dataset.read_text().splitlines()])
-    trainer = kind(model=args.model, reward_funcs=reward, args=config, train_dataset=rows, callbacks=[recorder])
+        kind, config = trl.GRPOTrainer, trl.GRPOConfig
+        settings |= dict(
+            loss_type=args.loss_type.replace("gspo", "grpo"),
+            importance_sampling_level="sequence" if args.loss_type == "gspo" else "token",
+            epsilon_high=args.cispo_cap if args.loss_type == "cispo" else args.clip_high,
+            scale_rewards=args.scale_rewards,
+            mask_truncated_completions=args.mask_truncated,
+            use_bias_correction_kl=False,
+        )
+    contents = [prompt.content for prompts in recorder.prompts for prompt in prompts]
+    rows = Dataset.from_dict({"prompt": [as_messages(x) if recorder.task.tokenizer.templated else x for x in contents]})
+    trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, callbacks=[recorder])
     generate = trainer._generate
 
-    def timed_generate(*inputs: Any) -> Any:
-        start = now()
-        outputs = generate(*inputs)
-        recorder.row["time/sample"] = now() - start
-        return outputs
+    def timed_generate(prompts: Any) -> Any:
+        with recorder.meter.time("sample"):
+            prompt_ids, *rest = generate(prompts)
+        ours = [list(episode.prompt.ids) for episode in recorder.new_episodes()]
+        require(prompt_ids == ours, "TRL turns these prompts into other tokens than plainrl does.")
+        return prompt_ids, *rest
 
     trainer._generate = timed_generate
     return trainer
 
 
+def main(script: str, args: Any) -> None:
+    recorder = Recorder(script, args)
+    if script == "ppo":
+        trainer = trl_ppo.trainer(args, recorder, training_settings(args, recorder))
+    else:
+        trainer = group_trainer(script, args, recorder)
+    gc.freeze()  # as our scripts do; TRL's PPO collects twice a step
+    trainer.train()
+
+
 if __name__ == "__main__":
-    build(tyro.cli(Args)).train()
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--script", choices=TRANSLATED, required=True)
+    chosen, words = parser.parse_known_args()
+    try:
+        main(chosen.script, tyro.cli(flags_of(chosen.script), args=words))
+    except UserError as error:
+        raise SystemExit(f"error: {error}") from None

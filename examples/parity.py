@@ -7,10 +7,11 @@ parities, which it can. Its likeliest reply is then a guess. RL on the final ans
 import json
 import operator
 import random
-import sys
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+import tyro
 
 from examples.toy import END, Example, make_tokenizer, pretrain
 
@@ -35,7 +36,7 @@ def last_word(completions: list[str], answer: list[str], **_: Any) -> list[float
     return [float(reply.endswith(gold)) for reply, gold in zip(completions, answer, strict=True)]
 
 
-def main(folder: Path, seed: int = 0, steps: int = 600) -> None:
+def main(folder: tyro.conf.Positional[Path], seed: int = 0, steps: int = 600) -> None:
     random.seed(seed)
     pretrain(folder, make_tokenizer(["0", "1", "=", *ANSWERS]), example, steps, seed)
     for name, numbers in {"train": SEEN[:4096], "test": HELD_OUT}.items():
@@ -43,4 +44,4 @@ def main(folder: Path, seed: int = 0, steps: int = 600) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    tyro.cli(main)

@@ -145,7 +145,7 @@ def _step_flags(shape: str, folder: Path) -> Row:
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in _texts()]
     flags = {"model": _model(shape, folder.parent), "dataset": write_jsonl(folder / "prompts.jsonl", rows)}
     sizes = {"steps": 2, "prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": NEW_TOKENS}
-    return flags | sizes | {"kl_coef": 0.0, "learning_rate": 1e-6, "seed": 0}
+    return flags | sizes | {"kl_coef": 0.0, "learning_rate": 1e-6, "reward": f"{workloads.__file__}:varied"}
 
 
 def _step_figures(row: Row) -> Row:
@@ -173,7 +173,7 @@ def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = Fal
         flops.append(sum(6 * (b.inputs["input_ids"].numel() * body + len(b.targets) * head) for b in batches))
         return batches
 
-    flags = _step_flags(shape, folder) | {"reward": f"{workloads.__file__}:varied", "compile": compiled}
+    flags = _step_flags(shape, folder) | {"compile": compiled}
     # Writing the checkpoint and the export would take longer than the steps.
     with (
         patch("common.run.checkpoints.save"),
@@ -195,7 +195,7 @@ def trl_step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
         raise SkipTest("TRL is not installed")
     if TIMED and (device_bytes() < 2 * STEP_GIB[shape] * GIB or best_precision() != "bfloat16"):
         raise SkipTest(f"TRL's step is set up for bfloat16 and a card of {2 * STEP_GIB[shape]} GiB")
-    words = measure.flags(script="grpo", reward="varied", micro_batch=TRL_MICRO_BATCH, **_step_flags(shape, folder))
+    words = measure.flags(script="grpo", micro_batch=TRL_MICRO_BATCH, **_step_flags(shape, folder))
     figures |= _step_figures(measure.train(["-m", "benchmark.trl_peer", *words])["rows"][-1])
 
 

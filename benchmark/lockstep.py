@@ -1,0 +1,119 @@
+"""Replay our completions into TRL's trainers, and compare the final weights: `python -m benchmark.lockstep`."""
+
+import contextlib
+import io
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import tyro
+from safetensors.torch import load_file
+from trl.trainer.utils import permute_sequence_dict
+
+import grpo
+from benchmark import tiny, trl_peer, workloads
+from benchmark.measure import flags
+from benchmark.runs import Row, metrics, rollouts, train, write_jsonl
+from benchmark.store import Results, StoreFlags, publish
+
+TOLERANCE = 1e-3  # rounding gives less, and every known difference gives more
+UPDATES = 8
+KL, REUSE = {"kl_coef": 0.1}, {"epochs": 2}
+SAME: list[tuple[str, Row]] = [
+    ("grpo", {}),
+    ("grpo", KL | {"temperature": 0.7}),
+    ("grpo", KL | REUSE),
+    ("grpo", {"minibatches": 2}),
+    ("grpo", {"lr_schedule": "linear", "mask_truncated": True}),
+    ("grpo", {"loss_type": "dapo"}),
+    ("grpo", {"loss_type": "dapo", "clip_high": 0.28} | KL | REUSE),
+    ("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    ("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"} | KL | REUSE),
+    ("grpo", {"loss_type": "gspo"} | KL),
+    ("grpo", {"loss_type": "gspo", "clip_low": 3e-4, "clip_high": 4e-4} | REUSE),
+    ("grpo", {"loss_type": "cispo", "scale_rewards": "batch", "cispo_cap": 1.2} | REUSE),
+    ("rloo", {"kl_coef": 0.0}),
+    ("rloo", KL),
+    ("rloo", KL | REUSE),
+    ("rloo", KL | {"minibatches": 2, "normalize_advantages": True}),
+]
+# Our flags, and the settings in which TRL keeps its own way. `own_order` lets it shuffle the minibatches.
+DIFFERENT: dict[str, tuple[str, Row, Row]] = {
+    "Default loss": ("grpo", {}, {"loss_type": "dapo"}),
+    "Decay of the learning rate": ("grpo", {"lr_schedule": "linear"} | REUSE, {}),
+    "Warm-up": ("grpo", {"warmup_steps": 3}, {}),
+    "Clip range": ("grpo", {"clip_low": 0.1} | REUSE, {"epsilon_high": None}),
+    "RLOO's KL weight": ("rloo", {}, {"beta": 0.05}),
+    "Order of minibatches": ("grpo", {"minibatches": 2}, {"own_order": True}),
+    "Token count of a minibatch": ("grpo", {"loss_type": "dapo", "minibatches": 2}, {}),
+    "Dropout": ("grpo", {}, {"model_init_kwargs": {"dtype": torch.float32, "attention_dropout": 0.1}}),
+    "Precision": ("grpo", {}, {"bf16": True}),
+    "Weight decay": ("grpo", {"weight_decay": 0.1}, {}),
+    "KL term": ("grpo", KL, {"use_bias_correction_kl": True}),
+}
+
+
+def compare(script: str, options: Row, own_order: bool = False, **theirs: object) -> Row:
+    """`gap` is the distance between the two final weights, over the distance that ours have moved."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        folder = Path(scratch)
+        steps = UPDATES // (options.get("epochs", 1) * options.get("minibatches", 1))
+        values = options | dict(
+            model=tiny.build("llama", folder / "start", attention_dropout=0.0),
+            dataset=(write_jsonl(folder / "rows.jsonl", [{"prompt": f"say {7**i}"} for i in range(12)]),),
+            reward=(f"{workloads.__file__}:varied",),
+            steps=steps,
+            prompts_per_step=4,
+            group_size=4,
+            max_new_tokens=10,
+            learning_rate=1e-3,
+        )
+        ours = train(script, **values, precision="float32", save_rollouts=True, output_dir=f"{folder}/ours")
+
+        args = trl_peer.flags_of(script)(**values, micro_batch=4, output_dir=f"{folder}/trl")
+        recorder = trl_peer.Recorder(script, args)
+        trainer = trl_peer.group_trainer(script, args, recorder, **{"bf16": False, "disable_tqdm": True} | theirs)
+
+        def replay(*_: object) -> object:
+            ids = [ids for group in rollouts(ours, recorder.step + 1) for ids in group["completion_ids"]]
+            return (ids, None, None) if script == "grpo" else ids
+
+        def our_order(batch: Row) -> Row:
+            order = [i for minibatch in grpo.minibatches(args, recorder.step + 1) for i in minibatch]
+            return permute_sequence_dict(batch, torch.tensor(order[: len(batch["completion_ids"])]))
+
+        trainer._generate_single_turn = replay
+        shuffle = patch(f"trl.trainer.{script}_trainer.shuffle_sequence_dict", our_order)
+        with contextlib.nullcontext() if own_order else shuffle:
+            trainer.train()
+
+        start, end = (load_file(path / "model.safetensors") for path in (folder / "start", ours / "model"))
+        start, end, peer = (
+            torch.cat([x[key].cpu().flatten() for key in start]) for x in (start, end, trainer.model.state_dict())
+        )
+        clipped = max(row["clip_fraction"] for row in metrics(ours))
+        return {"gap": float((end - peer).norm() / (end - start).norm()), "clipped": clipped}
+
+
+def main(args: StoreFlags) -> None:
+    results = Results(args.results, "lockstep", args.reprint)
+    same = {}
+    for script, options in SAME:
+        name = " ".join([f"{script}.py", *flags(**options)])
+        same[name] = results.get(name, options, partial(compare, script, options))
+    rows = [[f"`{name}`", f"{run['clipped']:.0%}", f"{run['gap']:.0e}"] for name, run in same.items()]
+    publish(args.results, "lockstep", ["Command", "Clipped, at most", "Gap"], rows)
+    rows = []
+    for cause, (script, options, theirs) in DIFFERENT.items():
+        run = results.get(cause, options, partial(compare, script, options, **theirs))
+        rows.append([cause, "`" + " ".join([f"{script}.py", *flags(**options)]) + "`", f"{run['gap']:.2f}"])
+    publish(args.results, "lockstep-differences", ["TRL keeps its own", "Command", "Gap"], rows)
+    if apart := [name for name, run in same.items() if not run["gap"] < TOLERANCE]:
+        sys.exit(f"The weights differ from TRL's by more than {TOLERANCE} of the update in: {'; '.join(apart)}")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(StoreFlags))
