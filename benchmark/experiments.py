@@ -53,7 +53,7 @@ def sentiment(name: str) -> list[str]:
         name,
         "--model distilbert/distilgpt2 --dataset sentiment",
         "--group-size 4",
-        f"--steps 30 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 6",
+        f"--steps 16 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 4",
         "--reference distilbert/distilgpt2 --judge openai-community/gpt2",
     )
 
@@ -63,7 +63,7 @@ def arithmetic(name: str) -> list[str]:
         name,
         "--model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic",
         "--group-size 8 --micro-batch 16" if name == "trl-grpo" else "--group-size 8",
-        "--steps 20 --prompts-per-step 8 --learning-rate 1e-5 --kl-coef 0 --export-every 5",
+        "--steps 12 --prompts-per-step 8 --learning-rate 1e-5 --kl-coef 0 --export-every 4",
         "",
     )
 

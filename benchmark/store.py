@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import platform
 import shlex
 import subprocess
@@ -36,7 +37,8 @@ def machine() -> Row:
         "python": platform.python_version(),
     }
     gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
-    return facts | gpu | {name: version(name) for name in ("torch", "transformers")}
+    tuning = {name: os.environ[name] for name in ("LD_PRELOAD", "GLIBC_TUNABLES") if name in os.environ}
+    return facts | gpu | tuning | {name: version(name) for name in ("torch", "transformers")}
 
 
 def origin(flags: Any) -> Row:
