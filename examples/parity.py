@@ -11,24 +11,27 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import torch
 import tyro
+from transformers import AutoModelForCausalLM
 
 from examples.toy import END, Example, make_tokenizer, pretrain
 
 BITS, ANSWERS = 16, ("even", "odd")
 INPUTS = random.Random(0).sample(range(2**BITS), 2**BITS)
 HELD_OUT, SEEN = INPUTS[:256], INPUTS[256:]  # neither stage trains on the first
+ATTEMPTS = 8  # some initial weights never learn the chain, and rounding can decide which
 
 
 def row(number: int) -> dict[str, str]:
     return {"prompt": f"{number:0{BITS}b}=", "answer": ANSWERS[number.bit_count() % 2]}
 
 
-def example() -> Example:
-    """The answer is the chain's last link."""
+def example(chains: float = 0.25) -> Example:
+    """This share of the examples has the chain. The answer is its last link."""
     prompt, answer = row(random.choice(SEEN)).values()
     chain = "".join(map(str, accumulate(map(int, prompt[: BITS - 1]), operator.xor)))
-    return [(prompt, False), ((chain if random.random() < 0.25 else "") + answer + END, True)]
+    return [(prompt, False), ((chain if random.random() < chains else "") + answer + END, True)]
 
 
 def last_word(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -36,9 +39,23 @@ def last_word(completions: list[str], answer: list[str], **_: Any) -> list[float
     return [float(reply.endswith(gold)) for reply, gold in zip(completions, answer, strict=True)]
 
 
+@torch.no_grad()
+def follows_the_chain(folder: Path, tokenizer: Any) -> bool:
+    """Whether a reply that starts with the chain's first link almost always goes on without a mistake."""
+    ids = torch.tensor([tokenizer.encode("".join(text for text, _ in example(chains=1))) for _ in range(256)])
+    logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    probabilities = logits[:, :-1].softmax(dim=2).gather(2, ids[:, 1:, None])[:, BITS + 1 :, 0]
+    return bool(probabilities.prod(dim=1).mean() > 0.95)
+
+
 def main(folder: tyro.conf.Positional[Path], seed: int = 0, steps: int = 600) -> None:
-    random.seed(seed)
-    pretrain(folder, make_tokenizer(["0", "1", "=", *ANSWERS]), example, steps, seed)
+    tokenizer = make_tokenizer(["0", "1", "=", *ANSWERS])
+    for attempt in range(ATTEMPTS):
+        random.seed(seed + 1000 * attempt)
+        pretrain(folder, tokenizer, example, steps, seed + 1000 * attempt)
+        if follows_the_chain(folder, tokenizer):
+            break
+        print(f"Attempt {attempt + 1} of {ATTEMPTS}: pretraining did not learn the chain, so RL could not find it.")
     for name, numbers in {"train": SEEN[:4096], "test": HELD_OUT}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row(number)) + "\n" for number in numbers))
 
