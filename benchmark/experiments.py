@@ -36,12 +36,12 @@ def arm(name: str, task: str, groups: str, training: str, evaluation: str) -> li
     return [f"{program} {task} {groups} {training} --output-dir $run", score]
 
 
-def parity(name: str, rate: str, more: str = "") -> list[str]:
+def parity(name: str, rate: str = "2e-4") -> list[str]:
     return arm(
         name,
         "--model $start --dataset $start/train.jsonl --reward examples/parity.py:last_word --max-new-tokens 20",
         "--group-size 8",
-        f"--steps 40 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0 --export-every 5{more}",
+        f"--steps 40 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0 --export-every 5",
         "--eval-dataset $start/test.jsonl --eval-samples 4 --also-greedy --reference $start",
     )
 
@@ -63,7 +63,7 @@ def arithmetic(name: str) -> list[str]:
         name,
         "--model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic",
         "--group-size 8 --micro-batch 16" if name == "trl-grpo" else "--group-size 8",
-        "--steps 12 --prompts-per-step 8 --learning-rate 1e-5 --kl-coef 0 --export-every 4",
+        "--steps 9 --prompts-per-step 8 --learning-rate 1e-5 --kl-coef 0 --export-every 3",
         "",
     )
 
@@ -78,8 +78,9 @@ def anywhere(completions: list[str], answer: list[str], **_: Any) -> list[float]
 
 
 PRETRAIN = "-m examples.parity $start --seed $seed"
-CONTROL = ["-m examples.parity $run/models/step-000040 --seed $seed --steps 1200", parity("grpo", "0")[-1]]
-RATES = {"grpo": "2e-4", "rloo": "2e-4", "ppo": "2e-4", "gpo": "2e-4"}  # the best of parity-rates
+CONTROL = ["-m examples.parity $run/models/step-000040 --seed $seed --steps 1200", parity("grpo")[-1]]
+FAST_GPO = parity("gpo", "5e-4")
+UNWEIGHTED_GPO = [command.replace("gpo.py", "-m benchmark.gpo_unweighted") for command in FAST_GPO]
 PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
@@ -92,8 +93,8 @@ TEACHER = """grpo.py --teacher HuggingFaceTB/SmolLM2-360M-Instruct --reward none
 
 EXPERIMENTS = {
     "parity": Experiment(
-        {name: parity(name, RATES[name.removeprefix("trl-")]) for name in (*SCRIPTS, "trl-grpo", "trl-rloo", "trl-ppo")}
-        | {"control": CONTROL},
+        {name: parity(name) for name in (*SCRIPTS, "trl-grpo", "trl-rloo", "trl-ppo")}
+        | {"control": CONTROL, "gpo-5e-4": FAST_GPO, "gpo-5e-4-unweighted": UNWEIGHTED_GPO},
         PARITY_METRICS
         | {"eval/length/mean": "Tokens in a reply", "eval/entropy": "Entropy a token", "eval/reply_kl": "KL a reply"},
         seeds=range(10, 20),
@@ -102,7 +103,7 @@ EXPERIMENTS = {
     "parity-rates": Experiment(
         {f"{name}-{rate}": parity(name, rate) for name in SCRIPTS for rate in ("1e-4", "2e-4", "5e-4", "1e-3")},
         PARITY_METRICS,
-        seeds=range(3),
+        seeds=range(2),
         setup=PRETRAIN,
     ),
     "sentiment": Experiment(

@@ -13,7 +13,7 @@ from benchmark.curves import Curves, aligned, margin
 from benchmark.experiments import EXPERIMENTS
 from benchmark.plot import Line, draw, table, write_csv
 from benchmark.store import STORED, Results, StoreFlags, publish
-from benchmark.sweep import sweep
+from benchmark.sweep import FORKS, sweep
 from common.errors import UserError, require
 
 FALSE_ALARMS = 0.002  # for each arm, so the four scripts together stay below one in a hundred
@@ -25,6 +25,7 @@ class Args(StoreFlags):
 
     experiments: tuple[str, ...] = tuple(EXPERIMENTS)  # each as NAME, or as NAME:ARM for one of its arms
     seeds: int | None = None  # how many; by default as many as are stored
+    only_seeds: tuple[int, ...] = ()  # these seeds, instead of the first of the stored ones
     workers: int = 2  # runs at a time, with one thread each; a timed experiment makes one at a time
 
 
@@ -73,7 +74,7 @@ def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int]) -> b
     return all(row[-1] != "DISAGREES" for row in verdicts)
 
 
-def main(args: Args, seeds: Sequence[int] = ()) -> None:
+def main(args: Args) -> None:
     require(args.workers > 0 and (args.seeds is None or args.seeds > 0), "--seeds and --workers must be at least 1.")
     chosen: dict[str, dict[str, None]] = {}
     for name, _, arm in (spec.partition(":") for spec in args.experiments):
@@ -85,16 +86,19 @@ def main(args: Args, seeds: Sequence[int] = ()) -> None:
     agree = True
     for name, wanted in chosen.items():
         own = EXPERIMENTS[name].seeds
-        agree &= rerun(args, name, [*wanted], seeds or range(own.start, own.start + (args.seeds or len(own))))
+        seeds = sorted(set(args.only_seeds)) or range(own.start, own.start + (args.seeds or len(own)))
+        agree &= rerun(args, name, [*wanted], seeds)
     if args.results.resolve() == STORED.resolve():
         pages.write()
     if not agree:
         sys.exit("Your runs lie outside what the stored spread allows.")
 
 
-def launch(args: Args, seeds: Sequence[int] = ()) -> None:
+def launch(args: Args) -> None:
+    # These imports take as long as a tiny run, so every command is forked from a process that has made them.
+    FORKS.set_forkserver_preload(["benchmark.plot", "grpo", "transformers.models.llama.modeling_llama"])
     try:
-        main(args, seeds)
+        main(args)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

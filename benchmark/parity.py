@@ -16,4 +16,4 @@ class Args(StoreFlags):
 
 if __name__ == "__main__":
     args, arms = tyro.cli(Args), tuple(f"parity:{arm}" for arm in (*SCRIPTS, "control"))
-    learning.launch(learning.Args(arms, results=args.results, reprint=args.reprint), sorted(set(args.seeds)))
+    learning.launch(learning.Args(arms, only_seeds=args.seeds, results=args.results, reprint=args.reprint))

@@ -21,10 +21,15 @@ from benchmark.runs import Row
 from benchmark.store import Results, origin
 from common.errors import UserError, require
 
-# Importing torch and transformers takes as long as a tiny run, so processes are forked from one that has done it.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["benchmark.plot", "grpo", "transformers.models.llama.modeling_llama"])
 ALSO_KEPT = ("reward/mean", "entropy", "eval/reward/stderr")
+
+
+def literal(commands: Sequence[str], folder: Path, arm: str, seed: int) -> list[str]:
+    """The commands as they can be typed in the project's root."""
+    run, start = (os.path.relpath(folder / f"{name}-{seed}", ROOT) for name in (arm, "start"))
+    values = {"seed": seed, "run": shlex.quote(run), "start": shlex.quote(start)}
+    return [shlex.join(["python", *shlex.split(Template(x).substitute(values))]) for x in commands if x]
 
 
 def _python(words: list[str], log: Path, threads: int) -> float:
@@ -69,19 +74,14 @@ def sweep(
     at_start = origin(None)
     at_start["machine"]["threads"] = threads
 
-    def literal(commands: Sequence[str], arm: str, seed: int) -> list[str]:
-        run, start = (os.path.relpath(folder / f"{name}-{seed}", ROOT) for name in (arm, "start"))
-        values = {"seed": seed, "run": shlex.quote(run), "start": shlex.quote(start)}
-        return [shlex.join(["python", *shlex.split(Template(x).substitute(values))]) for x in commands if x]
-
     def made_by(arm: str, seed: int) -> Row:
-        return at_start | {"flags": literal([experiment.setup, *experiment.arms[arm]], arm, seed)}
+        return at_start | {"flags": literal([experiment.setup, *experiment.arms[arm]], folder, arm, seed)}
 
     def set_up(seed: int) -> None:
-        execute(literal([experiment.setup], "start", seed), folder / f"start-{seed}", threads)
+        execute(literal([experiment.setup], folder, "start", seed), folder / f"start-{seed}", threads)
 
     def train(arm: str, seed: int) -> Row:
-        seconds = execute(literal(experiment.arms[arm], arm, seed), folder / f"{arm}-{seed}", threads)
+        seconds = execute(literal(experiment.arms[arm], folder, arm, seed), folder / f"{arm}-{seed}", threads)
         curves = read_curves(folder / f"{arm}-{seed}")
         kept = [name for name in (*experiment.metrics, *ALSO_KEPT) if name in curves]
         rounded = {name: [[step, round(value, 4)] for step, value in curves[name]] for name in kept}
