@@ -46,13 +46,13 @@ def parity(name: str, rate: str = "2e-4") -> list[str]:
     )
 
 
-def sentiment(name: str) -> list[str]:
+def sentiment(name: str, more: str = "") -> list[str]:
     # GRPO and GPO divide their rewards by the std, so they need a larger KL weight for a like pull.
     kl_coef = 0.1 if name in ("grpo", "gpo") else 0.04
     return arm(
         name,
         "--model distilbert/distilgpt2 --dataset sentiment",
-        "--group-size 4",
+        f"--group-size 4 {more}",
         f"--steps 16 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 4",
         "--reference distilbert/distilgpt2 --judge openai-community/gpt2",
     )
@@ -107,7 +107,8 @@ EXPERIMENTS = {
         setup=PRETRAIN,
     ),
     "sentiment": Experiment(
-        {name: sentiment(name) for name in (*SCRIPTS, "trl-rloo", "trl-ppo")},
+        {name: sentiment(name) for name in (*SCRIPTS, "trl-rloo", "trl-ppo")}
+        | {"trl-rloo-corrected": sentiment("trl-rloo", "--pass-positions")},
         {REWARD: "Positive probability", "eval/reply_kl": "KL a reply"}
         | {"eval/perplexity": "GPT-2's perplexity", "eval/distinct_pairs": "Distinct word pairs"},
         seeds=range(10, 13),

@@ -19,7 +19,7 @@ from benchmark.measure import flags
 from benchmark.runs import Row, metrics, rollouts, train, write_jsonl
 from benchmark.store import Results, StoreFlags, publish
 
-TOLERANCE = 1e-3  # rounding gives less, and every known difference gives more
+TOLERANCE = 1e-4  # rounding gives less, and every known difference gives more
 UPDATES = 8
 KL, REUSE = {"kl_coef": 0.1}, {"epochs": 2}
 SAME: list[tuple[str, Row]] = [
@@ -39,8 +39,9 @@ SAME: list[tuple[str, Row]] = [
     ("rloo", KL),
     ("rloo", KL | REUSE),
     ("rloo", KL | {"minibatches": 2, "normalize_advantages": True}),
+    ("rloo", KL | {"model": "gpt2"}),
 ]
-# Our flags, and the settings in which TRL keeps its own way. `own_order` lets it shuffle the minibatches.
+# Our flags, and the settings in which TRL keeps its own way. The two that start with `own_` are not TRL's names.
 DIFFERENT: dict[str, tuple[str, Row, Row]] = {
     "Default loss": ("grpo", {}, {"loss_type": "dapo"}),
     "Decay of the learning rate": ("grpo", {"lr_schedule": "linear"} | REUSE, {}),
@@ -48,21 +49,22 @@ DIFFERENT: dict[str, tuple[str, Row, Row]] = {
     "Clip range": ("grpo", {"clip_low": 0.1} | REUSE, {"epsilon_high": None}),
     "RLOO's KL weight": ("rloo", {}, {"beta": 0.05}),
     "Order of minibatches": ("grpo", {"minibatches": 2}, {"own_order": True}),
-    "Token count of a minibatch": ("grpo", {"loss_type": "dapo", "minibatches": 2}, {}),
+    "Token count of a minibatch": ("grpo", {"loss_type": "dapo", "minibatches": 4}, {}),
     "Dropout": ("grpo", {}, {"model_init_kwargs": {"dtype": torch.float32, "attention_dropout": 0.1}}),
     "Precision": ("grpo", {}, {"bf16": True}),
     "Weight decay": ("grpo", {"weight_decay": 0.1}, {}),
     "KL term": ("grpo", KL, {"use_bias_correction_kl": True}),
+    "Positions of padded prompts": ("rloo", KL | {"model": "gpt2"}, {"own_positions": True}),
 }
 
 
-def compare(script: str, options: Row, own_order: bool = False, **theirs: object) -> Row:
+def compare(script: str, options: Row, own_order: bool = False, own_positions: bool = False, **theirs: object) -> Row:
     """`gap` is the distance between the two final weights, over the distance that ours have moved."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(scratch)
         steps = UPDATES // (options.get("epochs", 1) * options.get("minibatches", 1))
         values = options | dict(
-            model=tiny.build("llama", folder / "start", attention_dropout=0.0),
+            model=tiny.build(options.get("model", "llama"), folder / "start", attention_dropout=0.0),
             dataset=(write_jsonl(folder / "rows.jsonl", [{"prompt": f"say {7**i}"} for i in range(12)]),),
             reward=(f"{workloads.__file__}:varied",),
             steps=steps,
@@ -73,7 +75,9 @@ def compare(script: str, options: Row, own_order: bool = False, **theirs: object
         )
         ours = train(script, **values, precision="float32", save_rollouts=True, output_dir=f"{folder}/ours")
 
-        args = trl_peer.flags_of(script)(**values, micro_batch=4, output_dir=f"{folder}/trl")
+        args = trl_peer.flags_of(script)(
+            **values, micro_batch=4, pass_positions=not own_positions, output_dir=f"{folder}/trl"
+        )
         recorder = trl_peer.Recorder(script, args)
         trainer = trl_peer.group_trainer(script, args, recorder, **{"bf16": False, "disable_tqdm": True} | theirs)
 
@@ -109,7 +113,7 @@ def main(args: StoreFlags) -> None:
     rows = []
     for cause, (script, options, theirs) in DIFFERENT.items():
         run = results.get(cause, options, partial(compare, script, options, **theirs))
-        rows.append([cause, "`" + " ".join([f"{script}.py", *flags(**options)]) + "`", f"{run['gap']:.2f}"])
+        rows.append([cause, "`" + " ".join([f"{script}.py", *flags(**options)]) + "`", f"{run['gap']:.2g}"])
     publish(args.results, "lockstep-differences", ["TRL keeps its own", "Command", "Gap"], rows)
     if apart := [name for name, run in same.items() if not run["gap"] < TOLERANCE]:
         sys.exit(f"The weights differ from TRL's by more than {TOLERANCE} of the update in: {'; '.join(apart)}")

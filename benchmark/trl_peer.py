@@ -29,7 +29,7 @@ from common.task import Task
 SHARED = """model chat_template dataset prompt answer_column reward reward_weights conversational output_dir
     steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high micro_batch
     learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts export_every"""
-GROUPED = "minibatches top_k top_p continuous_batching only_sample"
+GROUPED = "minibatches top_k top_p continuous_batching only_sample pass_positions"
 TRANSLATED = {
     "grpo": f"{SHARED} {GROUPED} loss_type scale_rewards cispo_cap mask_truncated".split(),
     "rloo": f"{SHARED} {GROUPED} normalize_advantages".split(),
@@ -42,6 +42,7 @@ class PeerFlags:
     micro_batch: int | None = None  # completions in one of TRL's forward passes; by default a whole minibatch
     continuous_batching: bool = False  # TRL's use_transformers_continuous_batching
     only_sample: bool = False  # end after the first rollout
+    pass_positions: bool = False  # correct the positions of padded prompts in TRL's training, which GPT-2 needs
 
 
 def flags_of(script: str) -> Any:
@@ -125,6 +126,13 @@ def training_settings(args: Any, recorder: Recorder) -> Row:
     )
 
 
+def add_positions(_: Any, inputs: Any, named: Row) -> tuple[Any, Row]:
+    """TRL pads prompts on the left. It samples with positions that skip the padding, but trains without them."""
+    if named.get("position_ids") is None:
+        named["position_ids"] = (named["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
+    return inputs, named
+
+
 def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) -> Any:
     """TRL's GRPOTrainer or RLOOTrainer. `changes` override its settings."""
     import trl  # only now, because PPO needs another version
@@ -164,6 +172,9 @@ def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) ->
     contents = [prompt.content for prompts in recorder.prompts for prompt in prompts]
     rows = Dataset.from_dict({"prompt": [as_messages(x) if recorder.task.tokenizer.templated else x for x in contents]})
     trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, callbacks=[recorder])
+    if args.pass_positions:
+        for model in filter(None, (trainer.model, trainer.ref_model)):
+            model.base_model.register_forward_pre_hook(add_positions, with_kwargs=True)
     generate = trainer._generate
 
     def timed_generate(prompts: Any) -> Any:
