@@ -69,7 +69,8 @@ def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int]) -> b
     draw(pages.panels(name, lines), args.results / f"{name}.png")
     write_csv(lines, [*experiment.metrics], args.results / f"{name}.csv")
     publish(args.results, name, *table(lines, experiment.metrics))
-    publish(args.results, f"{name}-verdict", ["Run", "Your mean gain", "The stored seeds allow", "Verdict"], verdicts)
+    if verdicts:
+        publish(args.results, f"{name}-verdict", ["Run", "Your mean gain", "Stored seeds allow", "Verdict"], verdicts)
     print(f"Your curves are drawn over the stored ones in {args.results / name}.png")
     return all(row[-1] != "DISAGREES" for row in verdicts)
 

@@ -95,8 +95,10 @@ def compare(script: str, options: Row, own_order: bool = False, own_positions: b
             trainer.train()
 
         start, end = (load_file(path / "model.safetensors") for path in (folder / "start", ours / "model"))
+        # GPT-2's key bias has a true gradient of 0, so Adam turns its rounding errors into steps.
+        keys = [key for key in start if not key.endswith("c_attn.bias")]
         start, end, peer = (
-            torch.cat([x[key].cpu().flatten() for key in start]) for x in (start, end, trainer.model.state_dict())
+            torch.cat([x[key].cpu().flatten() for key in keys]) for x in (start, end, trainer.model.state_dict())
         )
         clipped = max(row["clip_fraction"] for row in metrics(ours))
         return {"gap": float((end - peer).norm() / (end - start).norm()), "clipped": clipped}

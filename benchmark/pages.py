@@ -15,12 +15,13 @@ def stored_line(experiment: str, arm: str) -> Line:
     """An algorithm has one colour throughout, and TRL's lines are dashed."""
     runs = Results(STORED / "learning", experiment).runs
     curves = [runs[name]["curves"] for seed in EXPERIMENTS[experiment].seeds if (name := f"{arm} {seed}") in runs]
-    script, _, variant = arm.removeprefix("trl-").partition("-")
+    script, *variant = arm.removeprefix("trl-").split("-", 1)
     if script not in SCRIPTS:
         return Line(arm.capitalize(), curves, "#777777")
+    label = ", ".join([script.upper(), *variant])
     if arm.startswith("trl-"):
-        return Line(f"TRL's {script.upper()}", curves, COLOURS[script], "--")
-    return Line(f"{script.upper()} {variant}".strip(), curves, COLOURS[script])
+        return Line(f"TRL's {label}", curves, COLOURS[script], "-." if variant else "--")
+    return Line(label, curves, COLOURS[script], ":" if variant else "-")
 
 
 def panels(experiment: str, lines: Sequence[Line]) -> list[Panel]:
@@ -31,30 +32,31 @@ def panels(experiment: str, lines: Sequence[Line]) -> list[Panel]:
     return shown
 
 
-def beside_trl(experiment: str, script: str, title: str) -> tuple[Panel, list[str]]:
-    """A panel and a table's row. TRL's lines are black here, so that two close curves can be told apart."""
-    ours, peer = (stored_line(experiment, arm) for arm in (script, f"trl-{script}"))
+def comparison(experiment: str, script: str, title: str) -> tuple[Panel, list[list[object]]]:
+    """A script beside its peers and variants. Those are black and grey, so that close curves can be told apart."""
+    arms = [arm for arm in EXPERIMENTS[experiment].arms if script in arm.split("-")]
+    ours, *others = (stored_line(experiment, arm) for arm in arms)
     label = EXPERIMENTS[experiment].metrics[REWARD]
-    row = [f"{experiment.capitalize()}: {label.lower()}", str(len(ours.runs)), change(ours.runs, REWARD)]
-    lines = [ours]
-    if peer.runs:
-        differences = aligned(ours.runs, REWARD)[1] - aligned(peer.runs, REWARD)[1]  # [seeds, steps]
-        row += [with_margin(aligned(peer.runs, REWARD)[1][:, -1]), with_margin(differences[:, -1])]
-        row.append(with_margin(differences[:, 1:].mean(axis=1)))
-        lines.append(Line("TRL", peer.runs, "black", peer.style))
-    return Panel(lines, REWARD, label, title=title), row
+    rows = [
+        [f"{experiment.capitalize()}: {label.lower()}", ours.label, len(ours.runs), change(ours.runs, REWARD), "", ""]
+    ]
+    for other, colour in zip(others, ("black", "#777777"), strict=False):
+        other.colour = colour
+        differences = aligned(other.runs, REWARD)[1] - aligned(ours.runs, REWARD)[1]  # [seeds, steps]
+        paired = [with_margin(differences[:, -1]), with_margin(differences[:, 1:].mean(axis=1))]
+        rows.append(["", other.label, len(other.runs), change(other.runs, REWARD), *paired])
+    return Panel([ours, *others], REWARD, label, title=title), rows
 
 
 def write() -> None:
     for name, experiment in EXPERIMENTS.items():
-        lines = [stored_line(name, arm) for arm in experiment.arms]
-        publish(STORED, name, *table(lines, experiment.metrics))
-        if name in TASKS:
-            draw(panels(name, lines), STORED / f"{name}.png")
+        lines = {arm: line for arm in experiment.arms if (line := stored_line(name, arm)).runs}
+        publish(STORED, name, *table([*lines.values()], experiment.metrics))
+        if name in TASKS:  # GPO's variants are drawn on its own page
+            draw(panels(name, [lines[arm] for arm in lines if not arm.startswith("gpo-")]), STORED / f"{name}.png")
     for script in SCRIPTS:
-        shown, rows = zip(*(beside_trl(name, script, name.capitalize()) for name in TASKS), strict=True)
-        header = ["Task", "Seeds", f"`{script}.py`", "TRL", "Difference at the end", "over the whole curve"]
-        width = max(map(len, rows))
-        publish(STORED, script, header[:width], [row + [""] * (width - len(row)) for row in rows])
+        shown, rows = zip(*(comparison(name, script, name.capitalize()) for name in TASKS), strict=True)
+        header = ["Task", "Run", "Seeds", "Held out", f"Minus {script.upper()}, at the end", "over the whole curve"]
+        publish(STORED, script, header, sum(rows, []))
         draw(shown, STORED / f"{script}.png")
-    draw([beside_trl("parity", script, script.upper())[0] for script in SCRIPTS[:3]], STORED / "beside-trl.png")
+    draw([comparison("parity", script, script.upper())[0] for script in SCRIPTS[:3]], STORED / "beside-trl.png")
