@@ -1,17 +1,18 @@
 """A fork of gpo.py that does not divide by a completion's length. docs/gpo.md says what it shows."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 import gpo
-from common import launch
+from common import Group, Meter, launch
+from common.policy import Scorer
 
 original = gpo.prepare
 
 
-def prepare(*inputs: Any) -> gpo.Experience:
-    experience = original(*inputs)
+def prepare(reference: Scorer | None, groups: Sequence[Group], meter: Meter) -> gpo.Experience:
+    experience = original(reference, groups, meter)
     weight = experience.tokens["weight"]
     experience.tokens["weight"] = torch.full_like(weight, 1 / len(weight))
     return experience

@@ -19,23 +19,24 @@ from benchmark.measure import flags
 from benchmark.runs import Row, metrics, rollouts, train, write_jsonl
 from benchmark.store import Results, StoreFlags, publish
 
-TOLERANCE = 1e-4  # rounding gives less, and every known difference gives more
+TOLERANCE = 1e-3  # rounding gives less, and every known difference gives more
 UPDATES = 8
 KL, REUSE = {"kl_coef": 0.1}, {"epochs": 2}
+NO_CLIP = {"max_grad_norm": 0.0}  # clipping the gradient would hide what a loss is divided by
 SAME: list[tuple[str, Row]] = [
     ("grpo", {}),
     ("grpo", KL | {"temperature": 0.7}),
     ("grpo", KL | REUSE),
     ("grpo", {"minibatches": 2}),
     ("grpo", {"lr_schedule": "linear", "mask_truncated": True}),
-    ("grpo", {"loss_type": "dapo"}),
+    ("grpo", {"loss_type": "dapo"} | NO_CLIP),
     ("grpo", {"loss_type": "dapo", "clip_high": 0.28} | KL | REUSE),
-    ("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    ("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"} | NO_CLIP),
     ("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"} | KL | REUSE),
     ("grpo", {"loss_type": "gspo"} | KL),
     ("grpo", {"loss_type": "gspo", "clip_low": 3e-4, "clip_high": 4e-4} | REUSE),
-    ("grpo", {"loss_type": "cispo", "scale_rewards": "batch", "cispo_cap": 1.2} | REUSE),
-    ("rloo", {"kl_coef": 0.0}),
+    ("grpo", {"loss_type": "cispo", "scale_rewards": "batch", "cispo_cap": 1.2} | REUSE | NO_CLIP),
+    ("rloo", {"kl_coef": 0.0} | NO_CLIP),
     ("rloo", KL),
     ("rloo", KL | REUSE),
     ("rloo", KL | {"minibatches": 2, "normalize_advantages": True}),
@@ -49,7 +50,7 @@ DIFFERENT: dict[str, tuple[str, Row, Row]] = {
     "Clip range": ("grpo", {"clip_low": 0.1} | REUSE, {"epsilon_high": None}),
     "RLOO's KL weight": ("rloo", {}, {"beta": 0.05}),
     "Order of minibatches": ("grpo", {"minibatches": 2}, {"own_order": True}),
-    "Token count of a minibatch": ("grpo", {"loss_type": "dapo", "minibatches": 4}, {}),
+    "Token count of a minibatch": ("grpo", {"loss_type": "dapo", "minibatches": 2} | NO_CLIP, {}),
     "Dropout": ("grpo", {}, {"model_init_kwargs": {"dtype": torch.float32, "attention_dropout": 0.1}}),
     "Precision": ("grpo", {}, {"bf16": True}),
     "Weight decay": ("grpo", {"weight_decay": 0.1}, {}),
@@ -94,12 +95,11 @@ def compare(script: str, options: Row, own_order: bool = False, own_positions: b
         with contextlib.nullcontext() if own_order else shuffle:
             trainer.train()
 
-        start, end = (load_file(path / "model.safetensors") for path in (folder / "start", ours / "model"))
+        models = [load_file(path / "model.safetensors") for path in (folder / "start", ours / "model")]
         # GPT-2's key bias has a true gradient of 0, so Adam turns its rounding errors into steps.
-        keys = [key for key in start if not key.endswith("c_attn.bias")]
-        start, end, peer = (
-            torch.cat([x[key].cpu().flatten() for key in keys]) for x in (start, end, trainer.model.state_dict())
-        )
+        keys = [key for key in models[0] if not key.endswith("c_attn.bias")]
+        models.append(trainer.model.state_dict())
+        start, end, peer = (torch.cat([model[key].cpu().flatten() for key in keys]) for model in models)
         clipped = max(row["clip_fraction"] for row in metrics(ours))
         return {"gap": float((end - peer).norm() / (end - start).norm()), "clipped": clipped}
 

@@ -66,7 +66,7 @@ def draw(panels: Sequence[Panel], path: Path) -> None:
                 steps, x, y = aligned(line.runs, panel.against[0], panel.metric)
             if steps:
                 axes.plot(x.T, y.T, line.style, color=line.colour, alpha=0.3, linewidth=0.5, markersize=0)
-                style = {"color": line.colour, "linewidth": 2, "markersize": 4}
+                style: dict[str, Any] = {"color": line.colour, "linewidth": 2, "markersize": 4}
                 (handles[line.label],) = axes.plot(x.mean(0), y.mean(0), line.style if steps[1:] else "o", **style)
                 bands.append((x.mean(0), y.mean(0), margin(y), line.colour))
         axes.set_ylim(axes.get_ylim())  # the interval of two seeds is so wide that it would flatten the curves
