@@ -16,7 +16,10 @@ from torch.distributed.run import get_args_parser
 
 from benchmark.runs import metrics, train, write_jsonl
 
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path: path.read_text()
+    for path in (ROOT / "README.md", ROOT / "benchmark/README.md", *sorted(ROOT.glob("docs/*.md")))
+}
 
 
 def commands(text):
@@ -33,14 +36,14 @@ def test_every_flag_in_the_docs_exists():
     modules = [
         *SCRIPTS,
         *("examples.minimal_grpo", "examples.minimal_ppo"),
-        *(f"benchmark.{name}" for name in ("speed", "sampler", "size", "plot", "logprobs", "learning", "gpu.__main__")),
+        *(f"benchmark.{x}" for x in ("speed", "evaluate", "size", "plot", "logprobs", "learning", "gpu.__main__")),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
     known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in fields if field.type is bool}
     known = {flag.replace("_", "-") for flag in known} | set(re.findall(r"--[\w-]+", get_args_parser().format_help()))
     known.add("--shutdown-timeout")  # which torchrun 2.11 lacks, as the page says
+    known |= {"--script", "--pass-positions"}  # the TRL peer's
     for path, text in PAGES.items():
-        text = re.sub(r"(?m)^(\| [^|]* \| trl) --.*", r"\1", text)  # TRL's settings in the speed table
         text = re.sub(r"#SBATCH.*|scancel \S+", "", text)  # Slurm's
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= known, path
 

@@ -1,101 +1,118 @@
-"""The manual's learning tables come from the stored runs, and the tools that make them are right."""
+"""The manual shows the stored runs, a sweep reuses only its own runs, and a rerun is judged fairly."""
 
-import json
 import random
 import shutil
+from itertools import combinations
+from pathlib import Path
 
+import numpy as np
+import processes  # noqa: F401, has the sweep's processes forked from the tests' server
 import pytest
-from support import ROOT
+from support import DIGITS, ROOT
 
-from benchmark import experiments, learning, learning_report, measure, parity, plot
-from benchmark.measure import RESULTS
-from benchmark.runs import train
+from benchmark import learning, lockstep, logprobs, pages, speed, store, sweep
+from benchmark.experiments import EXPERIMENTS, REWARD, SCRIPTS, Experiment
+from benchmark.runs import read_jsonl, write_jsonl
+from benchmark.store import STORED, Results, StoreFlags, markdown
 from common.errors import UserError
 from examples import parity as example
 
 
-@pytest.fixture
-def results(tmp_path):
-    shutil.copytree(RESULTS / "learning", tmp_path / "learning")
-    return tmp_path
+def test_the_manuals_tables_and_plots_are_those_of_the_stored_runs(monkeypatch):
+    tables, plots = {}, []
+    for module in (pages, speed, logprobs, lockstep):
+        monkeypatch.setattr(module, "publish", lambda _, name, *table: tables.update({name: markdown(*table)}))
+    monkeypatch.setattr(pages, "draw", lambda _, path: plots.append(path))
+    pages.write()
+    speed.main(speed.Args(results=STORED, reprint=True, micro_batches=(1,)))
+    logprobs.main(logprobs.Args(results=STORED, reprint=True))
+    lockstep.main(StoreFlags(results=STORED, reprint=True))
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    for name, text in tables.items():
+        assert manual.count(f"<!-- table: {name} -->\n{text}<!-- end -->") == manual.count(f"table: {name} -->") > 0
+    assert set(plots) == set(STORED.glob("*.png")) and all(f"results/{path.name})" in manual for path in plots)
+    assert sum(path.stat().st_size for path in STORED.rglob("*.*")) < 2e6
 
 
-def test_the_stored_runs_are_not_made_again_and_give_the_manuals_tables(results, monkeypatch):
-    monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a finished run was made again"))
-    learning.main(learning.Args(("defaults:grpo",), results=results))
-    monkeypatch.setattr(parity, "train", learning.train)
-    parity.main(parity.Args(results=results), results)
-    page = (ROOT / "docs/benchmarks.md").read_text()
-    for name in ("parity", "defaults"):
-        assert f"<!-- table: {name} -->\n{(results / f'{name}.md').read_text()}<!-- end -->" in page
-    assert {plot.name for plot in results.glob("*.png")} == {plot.name for plot in RESULTS.glob("*.png")}
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_run_is_stored_and_was_made_by_todays_commands(name):
+    experiment, stored = EXPERIMENTS[name], Results(STORED / "learning", name)
+    for arm, commands in experiment.arms.items():
+        for seed in experiment.seeds:
+            run = stored.stored(f"{arm} {seed}")
+            assert run["flags"] == sweep.literal(
+                [experiment.setup, *commands], ROOT / "runs/benchmark" / name, arm, seed
+            )
+            assert run["commit"].isalnum() and run["cpu_seconds"] > 0
 
 
-def test_stale_runs_are_refused_before_any_run(results, monkeypatch):
-    monkeypatch.setattr(learning, "train", lambda *_: pytest.fail("a run started"))
-    monkeypatch.setitem(experiments.EXPERIMENTS["defaults"]["grpo"].settings, "steps", 3)
-    with pytest.raises(UserError, match="defaults.json has grpo with other flags"):
-        learning.main(learning.Args(results=results))
+def test_a_sweep_goes_on_where_it_stopped_and_reuses_no_run_of_other_code_or_flags(model, data, tmp_path, monkeypatch):
+    command = f"grpo.py --model {model()} --dataset {data['text']} --reward {DIGITS} --max-new-tokens 3 --seed $seed"
+
+    def made(*seeds, steps=1):
+        arms = {"mine": [f"{command} --steps {steps} --output-dir $run"]}
+        results = Results(tmp_path, "runs")
+        before = len(read_jsonl(results.path)) if results.runs else 0
+        sweep.sweep(Experiment(arms, {"length/mean": ""}), ["mine"], seeds, results, tmp_path / "a b", workers=1)
+        return [run["name"] for run in read_jsonl(results.path)[before:]]
+
+    with pytest.raises(UserError, match="(?s)--seed -1.*failed"):
+        made(-1, 0)
+    assert made(0, 1) == ["mine 1"]
+    assert made(0, steps=2) == ["mine 0"]
+    assert len(Results(tmp_path, "runs").stored("mine 0")["curves"]["length/mean"]) == 2
+
+    edited = tmp_path / "edited"
+    for part in ("common", "examples", "benchmark"):
+        shutil.copytree(ROOT / part, edited / part, ignore=shutil.ignore_patterns("__pycache__", "results"))
+    for script in SCRIPTS:
+        shutil.copy(ROOT / f"{script}.py", edited)
+    monkeypatch.setattr(store, "ROOT", edited)
+    assert made(1) == []
+    (edited / "grpo.py").write_text((ROOT / "grpo.py").read_text().replace("loss = loss +", "loss = loss -"))
+    assert made(1) == ["mine 1"]
 
 
-def test_only_untimed_results_take_runs_from_another_machine(tmp_path, monkeypatch):
-    path = tmp_path / "runs.json"
-    measure.Results(path).get("first", lambda: {"score": 1})
-    monkeypatch.setattr(measure, "machine", lambda: {"cpu": "another"})
-    with pytest.raises(SystemExit, match="another machine"):
-        measure.Results(path).get("second", lambda: {"score": 2})
-    measure.Results(path, timed=False).get("second", lambda: {"score": 2})
-    assert measure.Results(path).data["runs"] == {
-        "first": {"score": 1},
-        "second": {"score": 2, "machine": {"cpu": "another"}},
-    }
+def test_no_benchmark_reuses_the_stored_runs_by_default():
+    assert all(module.Args().results.parts[0] == "runs" for module in (learning, speed, logprobs))
 
 
-def test_the_time_to_the_goal_is_interpolated():
-    def time(*scores):
-        curves = {"eval/reward/mean": list(zip((0, 2, 4), scores, strict=True))}
-        curves["time/step"] = list(enumerate((60, 60, 120, 120), 1))
-        return learning_report.time_to_goal([{"curves": curves}])
-
-    assert time(0, 0.2, 0.4) == "3.0"
-    assert time(0, 0.5, 0.1) == "1.0"
-    assert time(0.3, 0.5, 0.1) == "0.0"
-    assert time(0, 0.1, 0.2) == "not reached"
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_any_two_stored_seeds_agree_with_the_other_eight(script):
+    runs = pages.stored_line("parity", script).runs
+    for pair in combinations(range(10), 2):
+        low, high = learning.allowed([run for i, run in enumerate(runs) if i not in pair], REWARD, 2)
+        assert 0 < low < learning.gains([runs[i] for i in pair], REWARD).mean() < high
 
 
-def test_a_models_words_stay_inside_the_block_of_samples(results):
-    text = {"perplexity": 9.0, "distinct_pairs": 1.0, "samples": ["\n```\n<!-- end -->"] * 2}
-    curves = dict.fromkeys(("eval/reward/mean", "eval/kl", "eval/length/mean"), [[0, 0.5], [6, 0.9]])
-    runs = {"untrained": text, "grpo 0": text | {"curves": curves}}
-    (results / "learning/sentiment.json").write_text(json.dumps({"machine": {}, "runs": runs}))
-    learning_report.report(results)
-    block = (results / "sentiment-samples.md").read_text()
-    assert block.count("\n```") == 1 and "<!--" not in block
+def test_healthy_reruns_fail_at_the_stated_rate(monkeypatch):
+    monkeypatch.setattr(learning, "FALSE_ALARMS", 0.1)
+    failures = []
+    for gains in np.random.default_rng(0).normal(0.2, 0.05, size=(1500, 12)):
+        low, high = learning.allowed([{REWARD: [(0, 0), (1, gain)]} for gain in gains[:10]], REWARD, 2)
+        failures.append(not low < gains[10:].mean() < high)
+    assert np.mean(failures) == pytest.approx(0.1, abs=0.025)
 
 
-def test_runs_that_differ_only_in_their_seed_are_one_line_of_a_plot(small, tmp_path, monkeypatch, capsys):
-    options = [{"seed": 0}, {"seed": 1, "temperature": 0.8}, {"temperature": 0.5}]
-    folders = tuple(train("rloo", **small("rloo", kl_coef=0.0, **more)) for more in options)
-    assert plot.experiments(folders) == {"rloo temperature=0.8": [*folders[:2]], "rloo temperature=0.5": [folders[2]]}
-    (folders[1] / "rloo.py").write_text("edited")
-    assert len(plot.experiments([*folders, tmp_path])) == 3
-    plot.main(plot.Args(folders, output=tmp_path / "new/runs.png"))
-    assert (
-        tmp_path / "new/runs.png"
-    ).stat().st_size > 5000 and "No run has eval/reward/mean" in capsys.readouterr().out
-    with pytest.raises(UserError, match="not a run's folder"):
-        plot.main(plot.Args((tmp_path,)))
+@pytest.mark.parametrize("name", ["parity", "arithmetic"])
+def test_a_rerun_that_learns_nothing_exits_with_a_message(tmp_path, capsys, name):
+    runs = read_jsonl(STORED / f"learning/{name}.jsonl")
+    args = learning.Args((f"{name}:rloo",), seeds=2, results=tmp_path, reprint=True)
+    (tmp_path / "learning").mkdir()
+    write_jsonl(tmp_path / f"learning/{name}.jsonl", runs)
+    learning.main(args)
+    assert "| RLOO, yours | 2 |" in capsys.readouterr().out and (tmp_path / f"{name}.png").exists()
+    for run in runs:
+        run["curves"][REWARD] = [[step, 0.6 - step / 1000] for step, _ in run["curves"][REWARD]]
+    write_jsonl(tmp_path / f"learning/{name}.jsonl", runs)
+    with pytest.raises(SystemExit, match="outside what the stored spread allows"):
+        learning.main(args)
 
 
-def test_the_legend_names_what_differs_between_two_scripts(tmp_path):
-    runs = {"grpo": '"steps": 9, "kl_coef": 0, "clip_low": 0.2', "rloo": '"steps": 5, "kl_coef": 0.1'}
-    for script, flags in runs.items():
-        (folder := tmp_path / script).mkdir()
-        (folder / "config.json").write_text(f'{{"script": "{script}", "temperature": 1, {flags}}}')
-        (folder / f"{script}.py").write_text(script)
-        (folder / "metrics.jsonl").touch()
-    labels = plot.experiments([tmp_path / script for script in runs])
-    assert list(labels) == ["grpo kl_coef=0 steps=9", "rloo kl_coef=0.1 steps=5"]
+@pytest.mark.parametrize(("spec", "message"), [("parity:dpo", "no arm 'dpo'"), ("chess", "no experiment 'chess'")])
+def test_an_unknown_name_is_refused_before_any_run(spec, message):
+    with pytest.raises(UserError, match=message):
+        learning.main(learning.Args(("parity:rloo", spec), results=Path("/nonexistent/results")))
 
 
 def test_parity_is_right_and_its_held_out_inputs_are_never_shown():

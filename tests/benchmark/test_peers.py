@@ -1,9 +1,13 @@
 """TRL trains on our task under our flags, and reaches our weights from our completions."""
 
+import re
+import shlex
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import pytest
-from processes import as_main, fork
+import tyro
+from processes import FORKS, as_main, fork
 from support import DIGITS, ROOT
 
 from benchmark import lockstep, plot, tiny, trl_peer
@@ -13,16 +17,46 @@ from benchmark.runs import metrics, train
 from common.errors import UserError
 
 
+@pytest.fixture(scope="module")
+def apart():
+    """Call a function in another process, since TRL's trainers change global settings."""
+    with ProcessPoolExecutor(1, FORKS) as process:
+        yield lambda *call, **named: process.submit(*call, **named).result()
+
+
 @pytest.mark.parametrize("case", [2, 6, 10, 11, 15])
-def test_trl_reaches_the_same_weights(case):
-    script, options = lockstep.SAME[case]
-    result = lockstep.compare(script, options)
+def test_trl_reaches_the_same_weights(apart, case):
+    result = apart(lockstep.compare, *lockstep.SAME[case])
     assert result["gap"] < lockstep.TOLERANCE and result["clipped"] > 0
 
 
-def test_the_smallest_known_difference_is_seen():
+def test_a_small_known_difference_is_seen(apart):
     script, options, theirs = lockstep.DIFFERENT["Weight decay"]
-    assert lockstep.compare(script, options, **theirs)["gap"] > 2 * lockstep.TOLERANCE
+    assert apart(lockstep.compare, script, options, **theirs)["gap"] > 10 * lockstep.TOLERANCE
+
+
+def test_the_corrected_peer_trains_gpt2_as_we_do(apart):
+    script, options, theirs = lockstep.DIFFERENT["Positions of padded prompts"]
+    assert apart(lockstep.compare, script, options)["gap"] < lockstep.TOLERANCE
+    assert apart(lockstep.compare, script, options, **theirs)["gap"] > 0.1
+
+
+def settings_that_differ_from_trls_defaults(script, words):
+    args = tyro.cli(trl_peer.flags_of(script), args=words)
+    ours = trl_peer.group_trainer(script, args, trl_peer.Recorder(script, args)).args
+    defaults = type(ours)(use_cpu=True).to_dict()
+    defaults["epsilon_high"] = defaults["epsilon"]
+    return {name for name, value in ours.to_dict().items() if value != defaults[name]}
+
+
+@pytest.mark.parametrize("script", ["grpo", "rloo"])
+def test_the_manual_gives_the_flags_that_equal_trls_defaults(apart, model, data, tmp_path, script):
+    (line,) = re.findall(rf"^torchrun {script}\.py (.*)", (ROOT / "docs/migrating.md").read_text(), re.M)
+    task = flags(model=model(), dataset=data["text"], reward=DIGITS, output_dir=tmp_path)
+    in_the_table = {"disable_dropout", "bf16", "use_bias_correction_kl"}
+    plumbing = {"output_dir", "max_steps", "logging_steps", "save_strategy", "seed", "shuffle_dataset"}
+    plumbing |= {"model_init_kwargs", "pad_to_multiple_of", "gradient_checkpointing", "activation_checkpointing"}
+    assert apart(settings_that_differ_from_trls_defaults, script, shlex.split(line) + task) <= in_the_table | plumbing
 
 
 def test_a_flag_that_would_not_reach_trl_is_refused():
