@@ -131,3 +131,11 @@ class Quiz:
     def pi() -> float:
         """Look pi up."""
         return 3.14
+
+
+def maths_only(task, **_):
+    return [1.0 if kind == "maths" else None for kind in task]
+
+
+def code_only(task, **_):
+    return [1.0 if kind == "code" else None for kind in task]

@@ -33,8 +33,12 @@ def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
     metrics = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}
     if not all(episode.scores for episode in episodes):  # no reward function has been called
         return metrics
-    counts = [(len(group), sum(next(iter(e.scores.values())) >= 1 for e in group)) for group in groups.values()]
-    most = min(samples for samples, _ in counts)
+    counts = []  # for each prompt: how many completions the first reward scored, and how many of them passed
+    for group in groups.values():
+        scores = [next(iter(episode.scores.values())) for episode in group]
+        counts.append((sum(not math.isnan(score) for score in scores), sum(score >= 1 for score in scores)))
+    most = min(len(group) for group in groups.values())
     for k in sorted({most, *(2**i for i in range(most.bit_length()))}):
-        metrics[f"pass@{k}"] = fmean(pass_at(k, *count) for count in counts)
+        chances = [pass_at(k, samples, passed) for samples, passed in counts if samples >= k]
+        metrics[f"pass@{k}"] = fmean(chances) if chances else math.nan
     return metrics

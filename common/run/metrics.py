@@ -107,6 +107,8 @@ class Meter:
 
     def describe(self, episodes: Sequence[Episode], held_out: bool = False) -> None:
         """Record the rewards and lengths of all ranks' episodes, and keep them for the logs."""
+        if not episodes:
+            return
         if held_out:
             self.held_out = episodes
             for prefix, numbers in held_out_sets([episode.prompt for episode in episodes]).items():
