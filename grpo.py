@@ -100,6 +100,15 @@ class Args(OnlineFlags):
         require(self.teacher or not teacher_only, "--reward none needs a --teacher to learn from.")
         require(self.group_size > 1 or teacher_only, "--group-size must be at least 2: the group is the baseline.")
         require(not (teacher_only and self.dynamic_sampling_rounds), "--dynamic-sampling-rounds needs a reward.")
+        if self.epochs * self.minibatches == 1:
+            clips = ["clip_low", "clip_high", "cispo_cap"]
+            self.warn_if_set(clips, "a clip acts only with --epochs or --minibatches above 1")
+        elif self.loss_type == "cispo":
+            self.warn_if_set(["clip_low", "clip_high"], "cispo clips at --cispo-cap")
+        else:
+            self.warn_if_set(["cispo_cap"], "--loss-type is not cispo")
+        if not self.teacher:
+            self.warn_if_set(["teacher_coef"], "there is no --teacher")
 
 
 # --- The paper --------------------------------------------------------------------------------------------------------

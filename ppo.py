@@ -101,6 +101,11 @@ class Args(OnlineFlags):
         require(self.has_reward, "--reward none leaves nothing to learn from.")
         require(self.kl_coef or not self.kl_target, "--kl-target needs a --kl-coef above 0 to start from.")
         require(not (self.train_layers and self.lora_rank), "--train-layers does not work with --lora-rank.")
+        if self.epochs * self.minibatches == 1:
+            clips = ["clip_low", "clip_high", "value_clip"]
+            self.warn_if_set(clips, "a clip acts only with --epochs or --minibatches above 1")
+        if not self.kl_target:
+            self.warn_if_set(["kl_horizon"], "there is no --kl-target")
 
 
 # --- The paper --------------------------------------------------------------------------------------------------------

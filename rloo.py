@@ -90,6 +90,8 @@ class Args(OnlineFlags):
         require(self.minibatches <= self.prompts_per_step * self.group_size, "--minibatches exceeds the completions.")
         require(self.has_reward, "--reward none leaves nothing to learn from.")
         require(self.group_size > 1, "--group-size must be at least 2: the group is the baseline.")
+        if self.epochs * self.minibatches == 1:
+            self.warn_if_set(["clip_low", "clip_high"], "a clip acts only with --epochs or --minibatches above 1")
 
 
 # --- The paper --------------------------------------------------------------------------------------------------------

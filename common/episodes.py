@@ -44,6 +44,7 @@ class Episode:
     notes: dict[str, Any] = field(default_factory=dict)  # from rewards' `log_extra`, and which tool calls failed
     limit: int = 0  # the most tokens that the sampler allowed its latest turn; 0 if it was not sampled
     entropies: list[float] = field(default_factory=list)  # at each chosen token, if the token loop recorded them
+    rewarded_by: tuple[str, ...] = ()  # the names in `scores` that count in `reward`; the others are only metrics
 
     @property
     def length(self) -> int:
@@ -86,7 +87,8 @@ class Episode:
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
         """Unpickle. Older checkpoints lack the last fields, and format version 2 holds some lists as arrays."""
-        for name, value in ({"limit": 0, "entropies": []} | (state[0] or {}) | state[1]).items():
+        newer = {"limit": 0, "entropies": [], "rewarded_by": ()}
+        for name, value in (newer | (state[0] or {}) | state[1]).items():
             setattr(self, name, value.tolist() if isinstance(value, array) else value)
 
 

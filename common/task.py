@@ -122,6 +122,8 @@ class Task:
         self.train, self.held_out, self.fingerprint = load_splits(
             load, dataset, eval_dataset, eval_prompts, holdout, check_overlap=steps > 0 and not form.may_be_empty
         )
+        weights = [f"{reward.name} (weight {reward.weight:g})" for reward in self.rewards.rewards]
+        say(f"Rewards: {', '.join(weights) or 'none'}.")
         if self.held_out:
             names = [reward.name for reward in self.rewards.rewards]
             size = f"{len({*map(problem, self.held_out)}):,} prompts in {len(self.held_out):,} rows"

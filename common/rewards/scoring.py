@@ -208,8 +208,10 @@ class Rewards:
             (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, state, logged)))
             for r in self.rewards
         ]
+        weighted = tuple(reward.name for reward in self.rewards if reward.weight)
         for episode in episodes:  # pass@k reads the first score, so add these before any `log_metric`
             episode.scores |= {reward.name: math.nan for reward in self.rewards}
+            episode.rewarded_by = weighted
             episode.token_rewards = [0.0] * episode.length
             episode.reward = math.nan if self.rewards else 0.0
         try:

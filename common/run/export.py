@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 
 from common import ranks
 from common.console import code_block, say
-from common.errors import require
+from common.errors import UserError, brief, require
 from common.models import loader, lora
 from common.models.loader import Source
 from common.policy import Policy
@@ -31,6 +31,22 @@ KEPT = ["*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.model.v?", "*.tiktok
 KEPT += ["additional_chat_templates/*.jinja"]
 # These describe the starting model's weights or training, so they are not copied.
 NOT_KEPT = ["*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json"]
+# Generation settings that change even a greedy reply, with the values at which they do nothing. Sampling ignores them.
+NEUTRAL_SETTINGS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0}
+NEUTRAL_SETTINGS |= {"num_beams": 1, "bad_words_ids": 0, "suppress_tokens": 0, "begin_suppress_tokens": 0}
+
+
+def ignored_settings(policy: Policy) -> str:
+    """A notice about such settings in the starting model's generation_config.json. It is empty if there are none."""
+    shipped = policy.model.generation_config
+    values = {name: getattr(shipped, name, None) for name in NEUTRAL_SETTINGS}
+    active = [f"{name} {brief(x, 40)}" for name, x in values.items() if x and x != NEUTRAL_SETTINGS[name]]
+    if not active:
+        return ""
+    return (
+        f"The export keeps the starting model's {', '.join(active)} in generation_config.json. Training and evaluation "
+        "ignore that file's decoding settings, so `generate` can give other replies than the evaluated ones."
+    )
 
 
 def _model_card(policy: Policy, is_adapter: bool, config: dict[str, Any], evaluation: dict[str, Any]) -> str:
@@ -45,10 +61,12 @@ def _model_card(policy: Policy, is_adapter: bool, config: dict[str, Any], evalua
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
         f"# A policy trained with {script}.py",
         f"`{script}.py` trained this {'LoRA adapter' if is_adapter else 'model'}, with plainrl.",
-        *([title, code_block(json.dumps(evaluation, indent=2))] if evaluation else []),
-        "## Settings",
-        code_block(json.dumps(config, indent=2)),
     ]
+    if notice := ignored_settings(policy):
+        sections += ["## Generation", code_block(notice)]
+    if evaluation:
+        sections += [title, code_block(json.dumps(evaluation, indent=2))]
+    sections += ["## Settings", code_block(json.dumps(config, indent=2))]
     return "\n\n".join(sections) + "\n"
 
 

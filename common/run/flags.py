@@ -1,15 +1,17 @@
 """The flags that a script inherits. Each group is declared beside the code that reads it."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from common import ranks
+from common.console import say
 from common.data.prompts import DataFlags
 from common.errors import require
-from common.flags import Flags, NonNegative, Positive
+from common.flags import Flags, NonNegative, Positive, spelled
 from common.models.settings import ALL_LINEAR, PolicyFlags
 from common.task import TaskFlags
 
@@ -39,6 +41,13 @@ class RunFlags(Flags):
     def check(self) -> None:
         super().check()
         require(self.output_dir or not self.resume, "--resume needs the --output-dir of the run.")
+        if isinstance(self, PolicyFlags) and not self.lora_rank:
+            self.warn_if_set(["lora_alpha"], "there is no --lora-rank")
+
+    def warn_if_set(self, names: Sequence[str], because: str) -> None:
+        """For flags that have no effect in this run. One warning names those that differ from their defaults."""
+        if given := [spelled(name) for name in names if getattr(self, name) != getattr(type(self), name)]:
+            say(f"Warning: no effect from {', '.join(given)}, because {because}.")
 
 
 @dataclass(kw_only=True)
@@ -51,6 +60,11 @@ class OnlineFlags(RunFlags, TaskFlags):
     """For a script that samples and scores its own completions."""
 
     save_rollouts: bool = False  # save all completions to rollouts.jsonl and eval_rollouts.jsonl
+
+    def check(self) -> None:
+        super().check()
+        if not (self.env or self.tools):
+            self.warn_if_set(["max_turns"], "there is no --env and no --tools")
 
 
 def check_sharding(parallel: str, shard_size: int | None, cpu_offload: bool, load_in_4bit: bool) -> None:

@@ -29,10 +29,11 @@ from common.interrupts import Interrupted
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import checkpoints, files, values
-from common.run.export import check_merge, export, sample_weights
+from common.run.export import check_merge, export, ignored_settings, sample_weights
 from common.run.flags import RunFlags
 from common.run.logs import JOURNALS, Logs
 from common.run.metrics import Meter, now
+from common.run.stalls import Stalls
 
 OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
 DATA_VERSION = 1  # raise it when the same files give other prompts, so that older runs still resume
@@ -97,6 +98,7 @@ class Run:
         self.steps, self.save_every, self.keep, self.eval_every = steps, save_every, keep_checkpoints, eval_every
         self.resume, self.save_rollouts, self.profile, self.track = resume, save_rollouts, profile, track
         self.export_every, self.export_dtype, self.merge_lora = export_every, export_dtype, merge_lora
+        self._exports = bool(steps or export_every or export_dtype or merge_lora)
         self.started, run_id = ranks.gather([(datetime.now(), uuid.uuid4().hex[:8])])[0]
         self.folder = Path(output_dir or f"runs/{script}-{self.started:%Y%m%d-%H%M%S}-{run_id[:4]}").expanduser()
         facts = {"script": script, "id": run_id, "world_size": ranks.world_size(), "versions": _versions(flags)}
@@ -106,7 +108,7 @@ class Run:
         self.logs: Logs | None = None
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
         self.origin = run_origin or import_module("common._released").ORIGIN
-        self._say_once = cache(say)
+        self._say_once, self._stalls = cache(say), Stalls(steps)
         self._other_rows = False
         self._first = 1  # the first step that this process runs
         self._phase = "sampling"  # becomes "updating" at the first optimizer step, and then "evaluating"
@@ -205,6 +207,8 @@ class Run:
         self.carried = {name: x for name, x in carried.items() if x is not None and name not in self.modules}
         if set(getattr(policy, "moving_references", ())) - set(self.modules.values()):
             say("Warning: a resume will reset the moving reference. Pass it to `run.start` to save it.")
+        if self._exports and (notice := ignored_settings(policy)):
+            say(f"Warning: {notice}")
         self.identify(model=policy.fingerprint)
         with files.writing(self.folder):
             if ranks.rank() == 0:
@@ -370,7 +374,7 @@ class Run:
                         self.logs.write_rollouts(step, episodes, self.policy.tokenizer.fingerprint, name)
                 self.logs.write(step, metrics, meter.episodes, meter.held_out)
                 if step >= self._first:
-                    self.logs.count_idle(meter.idle or metrics.get("grad_norm") == 0)
+                    self._stalls.add_step(meter.episodes, idle=meter.idle or metrics.get("grad_norm") == 0)
         if step == self._first:  # fail now, and not at the first save, if a carried value cannot be saved
             checkpoints.carried_aside(self._carried_fields())
         if step and self.export_every and step % self.export_every == 0:
@@ -392,7 +396,7 @@ class Run:
 
     def finish(self) -> None:
         message = f"\nThe metrics are in {self.folder}"
-        if self.steps or self.export_every or self.export_dtype or self.merge_lora:
+        if self._exports:
             self._export(self.folder / "model")
             message += f", and the model is in {self.folder / 'model'}"
         self._close()

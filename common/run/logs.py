@@ -22,7 +22,6 @@ from common.run import files
 
 JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl")
 SAMPLES = 4
-QUIET_STEPS = 5  # warn after this many steps in a row without a learning signal
 ON_THE_BAR = {
     "reward/mean": "reward={:.3f}",
     "length/mean": "length={:.0f}",
@@ -119,7 +118,6 @@ class Logs:
         self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
         self.tracker: Any = None
-        self.quiet_steps = 0
         self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
 
     def _lines(self) -> list[bytes]:
@@ -193,12 +191,6 @@ class Logs:
         self.bar.update()
         if values.get("skipped_updates"):
             say(f"Warning: step {step} had a gradient that was not finite (NaN or inf), so that update was skipped.")
-
-    def count_idle(self, idle: bool) -> None:
-        self.quiet_steps = self.quiet_steps + 1 if idle else 0
-        if self.quiet_steps == min(QUIET_STEPS, self.steps):
-            fix = "Check the reward against the samples, or use easier prompts or larger groups."
-            say(f"Warning: no learning signal in the last {self.quiet_steps} steps. {fix}")
 
     def sync(self) -> dict[str, int]:
         """Flush the .jsonl files to disk. Returns their sizes."""

@@ -1,5 +1,6 @@
 """A metric covers what its name says, and a reward or a flag that has no effect gets one notice."""
 
+import importlib
 import json
 import math
 import shutil
@@ -44,3 +45,52 @@ def test_no_episodes_give_no_metrics(held_out):
     meter = Meter()
     meter.describe([], held_out)
     assert meter.values == {}
+
+
+@pytest.mark.parametrize("others", [[], [function("varied")]], ids=["alone", "beside a live one"])
+@pytest.mark.parametrize("script", ONLINE)
+def test_a_constant_reward_is_named_once(small, capsys, script, others):
+    options = {"steps": 7, "kl_coef": 0.0, "max_new_tokens": 2, "save_every": 0}
+    train(script, **small(script, reward=[*others, function("constant")], **options))
+    printed = capsys.readouterr().out
+    (warning,) = [line for line in printed.splitlines() if line.startswith("Warning")]
+    assert "The reward constant was constant in the last 5 steps: it gave 0.35 to every completion." in warning
+    assert "varied" not in warning and "constant (weight 1)." in printed
+
+
+def test_a_constant_metric_is_no_reward(small, capsys):
+    rewards = [function("odd"), function("constant")]  # `odd` logs a constant metric
+    train("grpo", **small("grpo", reward=rewards, reward_weights=[1, 0]))
+    assert not lines(capsys, "was constant")
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "named"),
+    [
+        ("grpo", {"clip_high": 0.28}, "--clip-high, because a clip acts only with --epochs or --minibatches"),
+        ("grpo", {"loss_type": "gspo", "clip_low": 3e-4, "clip_high": 4e-4}, "--clip-low, --clip-high,"),
+        ("grpo", {"clip_high": 0.28, "minibatches": 2}, None),
+        ("grpo", {"clip_high": 0.28, "epochs": 2, "loss_type": "cispo"}, "--clip-high,"),
+        ("grpo", {"cispo_cap": 2.0, "epochs": 2}, "--cispo-cap,"),
+        ("grpo", {"teacher_coef": 2.0}, "--teacher-coef,"),
+        ("rloo", {"clip_low": 0.1}, "--clip-low,"),
+        ("rloo", {"max_turns": 2}, "--max-turns,"),
+        ("ppo", {"value_clip": 0.1}, None),
+        ("ppo", {"value_clip": 0.1, "epochs": 1}, "--value-clip,"),
+        ("ppo", {"kl_horizon": 9}, "--kl-horizon,"),
+        ("gpo", {"lora_alpha": 9.0}, "--lora-alpha,"),
+    ],
+    ids=str,
+)
+def test_a_flag_without_effect_is_named_once(capsys, script, options, named):
+    importlib.import_module(script).Args(**options).check()
+    assert [f"no effect from {named}" in line for line in lines(capsys, "Warning")] == ([True] if named else [])
+
+
+@pytest.mark.parametrize(("penalty", "notices"), [(1.1, 1), (1.0, 0)])
+def test_a_shipped_setting_that_training_ignores_is_named(small, model, tmp_path, capsys, penalty, notices):
+    path = Path(shutil.copytree(model(), tmp_path / "start"), "generation_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"repetition_penalty": penalty}))
+    run = train("grpo", **small("grpo", model=str(path.parent), export_every=1))
+    assert len(lines(capsys, "repetition_penalty")) == notices
+    assert (run / "model/README.md").read_text().count("repetition_penalty 1.1") == notices
