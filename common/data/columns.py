@@ -125,6 +125,13 @@ class Columns:
         gold = self.answer or ("the last assistant message" if has_replies else "no column")
         return f"prompt from {self.template or self.prompt!r}{' and any input' * self.alpaca}, gold answer from {gold}"
 
+    @property
+    def shows_answer(self) -> bool:
+        """Whether the template has the gold answer's column, a part of it, or an object that holds it."""
+        answer = normal(self.answer or "") + "."
+        fields = [normal(name) + "." for name in template_fields(self.template)]
+        return any(field.startswith(answer) or answer.startswith(field) for field in fields)
+
     def read(self, row: Row, needs_gold: bool = False) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""
         content = fill(self.template or (f"{{{self.prompt}}}" if self.prompt else ""), row)

@@ -241,6 +241,9 @@ def load_prompts(
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     unused = "" if source in TASKS else form.unused((prompt.columns for prompt in prompts), columns.used)
     tally.report(len(prompts), "rows", f"{columns}{unused}")
+    if needs_gold and columns.shows_answer:
+        cause = f"--prompt shows the column {columns.answer!r}, and the reward compares replies with that column"
+        say(f"Warning: {cause}. A reply that only copies it is paid.")
     unparsed = [prompt.gold for prompt in prompts if needs_gold and matches_only_as_text(prompt.gold)]
     if unparsed:
         cause = f"{len(unparsed):,} gold answers, such as {brief(unparsed[0], 60)}, will match only as exact text"

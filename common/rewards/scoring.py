@@ -24,6 +24,8 @@ from common.rewards.reward_model import RewardModel
 STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 # Given only to functions that name them.
 EXTRA_INPUTS = ("conversation", "gold_answer", "finished", "prompt_text", "max_tokens")
+# How Python's errors begin when text is read as a message.
+READ_AS_MESSAGE = ("string indices must be integers", "'str' object has no attribute 'get'")
 
 
 @dataclass
@@ -218,7 +220,7 @@ class Rewards:
             results = call_all(calls)
         except UserCodeError as error:
             texts = not self.conversational and any(isinstance(episode.prompt.content, str) for episode in episodes)
-            if texts and isinstance(error.__cause__, TypeError | AttributeError) and "str" in str(error.__cause__):
+            if texts and str(error.__cause__).startswith(READ_AS_MESSAGE):
                 error.args = (f"{error}. If it was written for messages, pass --conversational: these rows are text.",)
             raise
         try:
