@@ -116,6 +116,33 @@ def _find_header(head: list[str], delimiters: str, known: Collection[str]) -> tu
     return max(((line, delimiter) for line in range(len(head)) for delimiter in delimiters), key=merit)
 
 
+class _Commas:
+    """Reads cells such as 1,5 in a table whose delimiter is not a comma."""
+
+    def __init__(self, delimiter: str) -> None:
+        self.are_decimal = delimiter == ";"  # spreadsheets write semicolons where the comma marks decimals
+        self.seen: dict[str, str] = {}  # the latest cells like 1,5 and like 1.234, by their separator
+
+    def read(self, cell: str, where: str) -> str:
+        result = cell
+        if re.fullmatch(r"-?\d+,\d+", cell):
+            if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
+                result = cell.replace(",", ".")
+            elif self.are_decimal:
+                fix = "Leave it out or use a point."
+                raise UserError(f"{where}: the comma in {cell} may mark decimals or thousands. {fix}")
+            if not self.are_decimal and "," not in self.seen:
+                rule = "In this file, the comma in a cell such as 1,234 marks thousands, and any other marks decimals."
+                say(f"Warning: {where}: {cell} is ambiguous, and is read as {result.replace(',', '')}. {rule}")
+            self.seen[","] = cell
+        elif re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell):
+            self.seen["."] = cell
+        if self.are_decimal and len(self.seen) == 2:
+            fix = "Write it without the point, or with a decimal comma."
+            raise UserError(f"{where}: {self.seen['.']} is ambiguous in a file that also has {self.seen[',']}. {fix}")
+        return result
+
+
 def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(path)
@@ -130,7 +157,7 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
         require(
             len(set(names)) == len(names), f"{where}: the header names a column twice: {brief(header)}. {NO_HEADER}."
         )
-        marks: dict[str, str] = {}  # the latest cells like "1,5" and like "1.234", by their separator
+        commas = _Commas(delimiter)
         while True:
             where = f"{path}, line {skip + reader.line_num + 1}"
             if (cells := next(reader, None)) is None:
@@ -140,26 +167,24 @@ def _table(path: Path, delimiters: str, known: Collection[str]) -> Rows:
                 continue
             fix = f"Put quotes around cells that contain {delimiter!r}."
             require(not any(cells[len(header) :]), f"{where}: {len(cells)} cells under {len(header)} columns. {fix}")
-            for i, cell in enumerate(cells if delimiter != "," else ()):  # such files may have decimal commas
-                if re.fullmatch(r"-?\d+,\d+", cell):
-                    ambiguous = re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell)
-                    require(
-                        not ambiguous,
-                        f"{where}: the comma in {cell} may mark decimals or thousands. Leave it out or use a point.",
-                    )
-                    cells[i], marks[","] = cell.replace(",", "."), cell
-                elif re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell):
-                    marks["."] = cell
-                if len(marks) == 2:
-                    fix = "Write it without the point, or with a decimal comma."
-                    raise UserError(f"{where}: {marks['.']} is ambiguous in a file that also has {marks[',']}. {fix}")
-            yield (
-                where,
-                {name: cell for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False) if name},
-            )
+            if delimiter != ",":
+                cells = [commas.read(cell, where) for cell in cells]
+            cells += [""] * (len(header) - len(cells))
+            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         cause = TOO_LONG if "limit" in str(error) else f"{error}. Look for a quote that is not closed or not doubled"
         raise UserError(f"{where}: {cause}.") from None
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores a column of mixed types as Arrow's JSON type, whose values are read as JSON text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
 
 
 def _arrow(source: str, held_out: bool) -> Rows:
@@ -182,7 +207,8 @@ def _arrow(source: str, held_out: bool) -> Rows:
             require(split, f"{source} has the splits {', '.join(splits)}. Choose one as {name}:{config}:SPLIT.")
             say(f"{source}: reading the split {split}.")
             batches = splits[split].with_format("arrow").iter(1024)  # leaves images as bytes
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        rows = (_decoded(row, batch.schema) for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
             yield _check_row(f"{source}, row {number}", row)
     except UserError:
         raise

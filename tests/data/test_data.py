@@ -14,6 +14,7 @@ from common.data.builtin_tasks import arithmetic, sentiment
 from common.data.columns import Columns
 from common.data.groups import load_groups
 from common.data.prompts import Order, PromptFormat, load_prompts
+from common.data.readers import read_rows
 from common.errors import UserError
 from common.models.loader import Source
 
@@ -299,9 +300,8 @@ def test_a_pairs_shared_turns_are_its_prompt_and_a_null_is_left_out(load, capsys
 def test_odd_tables(load, capsys):
     assert [gold for _, gold in load(f"{INPUTS}/odd_golds.csv", needs_gold=True)] == ["(7)"]
     assert "dropped 3: empty gold answer or a mark such as NaN" in capsys.readouterr().out
-    for file in "thousands_point.csv", "decimal_comma.tsv":
-        with pytest.raises(UserError, match="1.234 is ambiguous"):
-            load(f"{INPUTS}/{file}")
+    with pytest.raises(UserError, match="1.234 is ambiguous"):
+        load(f"{INPUTS}/thousands_point.csv")
     with pytest.raises(UserError, match="header is missing"):
         load(f"{INPUTS}/headerless.csv")
 
@@ -410,3 +410,43 @@ def test_a_token_that_the_model_lacks_is_refused_with_its_row(load, model, tmp_p
         load(f"{INPUTS}/added_token.jsonl", folder)
     with pytest.raises(UserError, match="line 1: the token '<plan>'"):
         load([{"prompt": "a", "chosen": "<plan>", "rejected": "b"}], folder, groups=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "golds", "warning"),
+    [
+        ("roots.tsv", ["2.3"], "line 2: 2,3 is ambiguous, and is read as 2.3."),
+        ("thousands.tsv", ["1,080"], "line 2: 1,080 is ambiguous, and is read as 1080."),
+        ("decimal_comma.tsv", ["2.5", "1.234"], "line 2: 2,5 is ambiguous, and is read as 2.5."),
+    ],
+)
+def test_a_comma_between_tabs_is_read_with_one_warning(load, capsys, file, golds, warning):
+    assert [gold for _, gold in load(f"{INPUTS}/{file}", needs_gold=True)] == golds
+    printed = capsys.readouterr().out
+    assert printed.count("Warning") == 1 and warning in printed
+
+
+def test_arrows_json_type_gives_the_rows_of_the_file(tmp_path):
+    source = INPUTS / "mixed_types.jsonl"
+    table = datasets.Dataset.from_json(str(source), cache_dir=tmp_path / "cache")
+    assert "json" in str(table.data.schema.types)
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.save_to_disk(tmp_path / "folder")
+    for name in ("rows.parquet", "folder"):
+        assert [row for _, row in read_rows(str(tmp_path / name), ())] == read_jsonl(source)
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ({"prompt": "Use {nums} to make {Target}.", "needs_gold": True}, True),
+        ({"prompt": "Use {nums} to make {target}."}, False),
+        ({"prompt": "Use {nums}.", "needs_gold": True}, False),
+        ({"prompt": "Read {meta}.", "answer_column": "meta.gold", "needs_gold": True}, True),
+        ({"prompt": "Read {meta.go}.", "answer_column": "meta.gold", "needs_gold": True}, False),
+    ],
+    ids=str,
+)
+def test_a_prompt_that_shows_the_gold_answer_gets_a_warning(load, capsys, options, warned):
+    load([{"nums": [2, 3, 4], "target": 10, "meta": {"go": "on", "gold": 1}}], **options)
+    assert ("--prompt shows the column" in capsys.readouterr().out) == warned
