@@ -6,6 +6,7 @@ So a reply that offers several answers is not rewarded just because one of them 
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from common.chat.reasoning import THINK
@@ -47,8 +48,9 @@ _STATEMENT = r"""(?xim)
 _SECOND_THOUGHT = r"(?im)(?:^|[.!?,] )[(*]{0,3}(?:(?:but|no|oh),? )?(?:wait|actually)\b"
 _STATES_A_NUMBER = r"(?!.*\d.*=)\W*+(?:[A-Za-z]++\W++)?\d"  # `12` or `about 12`, but no calculation
 _CHOICE = r"""(?x)
-    [\s*]* \(? (?P<letter> [A-Z] ) [).:] \** \s+
-    (?! .* (?P<other_choice> \b(?:or|and)[ ]\(?[A-Z]\b | \b[A-Z][).](?:\s|$) | \([A-Z]\) ) )  (?P<text> .* )"""
+    [\s*]* \(? (?P<letter> [A-Z] ) [).:] \** \s++ (?! or\b )
+    (?! .* (?P<other_choice> \b(?:or|and|maybe|perhaps)[ ]\(?[A-Z]\b | \b[A-Z][).](?:\s|$) | \([A-Z]\) ) )
+    (?P<text> .* )"""
 
 
 def boxed(text: str) -> list[str]:
@@ -167,12 +169,22 @@ def _extract(reply: str, kind: str, strict: bool) -> object:
     return values.pop() if len(values) == 1 else None
 
 
+def _matches(reply: str, name: str, strict: bool) -> bool:
+    kind, value = _kind_and_value(name)
+    found = _extract(reply, kind, strict)
+    # A program wrote 0.30000000000000004 with all of a float's digits, and the last ones are rounding.
+    is_float = re.fullmatch(r"-?\d+\.\d{6,}", name) and 15 <= len(name.replace(".", "").lstrip("-0")) <= 17
+    if is_float and isinstance(found, Fraction) and isinstance(value, Fraction):
+        return abs(found - value) <= abs(value) / 10**12
+    return found == value
+
+
 def is_correct(reply: str, gold: str, strict: bool = False) -> bool:
     """Whether the reply's one answer is the gold one. With `strict`, only a marked answer counts."""
     reply, names = _after_thought(reply), gold_names(gold)
     if not strict:
         names += _stated(gold, numeric=False)[-1:]  # the gold may itself be a reply, such as `The answer is no.`
-    return any(_extract(reply, kind, strict) == value for kind, value in map(_kind_and_value, names))
+    return any(_matches(reply, name, strict) for name in names)
 
 
 def as_latex(reply: str) -> str:

@@ -13,12 +13,24 @@ _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
+_SPELLINGS = {r"×|\\times|\\cdot": "*", r"÷|\\div": "/", r"\\left|\\right|\$": ""}
+_FRACTION = r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}"
+
+
+def _without_latex(expression: str) -> str:
+    for pattern, plain in _SPELLINGS.items():
+        expression = re.sub(pattern, plain, expression)
+    while re.search(_FRACTION, expression):  # the innermost first
+        expression = re.sub(_FRACTION, r"((\1)/(\2))", expression)
+    return expression
 
 
 def arithmetic(expression: str) -> tuple[Fraction, list[int]] | None:
     """The exact value of an expression of integers, + - * / and brackets, and its integers. None if invalid."""
-    expression = expression.replace("×", "*").replace("÷", "/")
-    if len(expression) > MAX_EXPRESSION_CHARS or not re.fullmatch(r"[0-9+\-*/()\s]+", expression):
+    if len(expression) > MAX_EXPRESSION_CHARS:
+        return None
+    expression = _without_latex(expression)
+    if not re.fullmatch(r"[0-9+\-*/()\s]+", expression):
         return None
     used: list[int] = []
 

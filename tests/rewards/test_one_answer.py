@@ -126,3 +126,42 @@ def test_such_data_is_refused_at_start_up(small, file):
 def test_a_reward_that_needs_no_gold_answer_takes_such_data(small, capsys):
     train("grpo", **small("grpo", dataset=str(INPUTS / "object_gold.jsonl"), reward="countdown", steps=0))
     assert "kept 1 rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cell", "reply", "score"),
+    [
+        (2 / 3, "The answer is 2/3.", 1),
+        (0.1 + 0.2, "The answer is 0.3.", 1),
+        ("-0.666666666666667", "-2/3", 1),
+        (2 / 3, "0.667", 0),
+        (0.67, "2/3", 0),
+        (10**16, str(10**16 + 1), 0),
+    ],
+)
+def test_only_the_rounding_of_a_float_is_forgiven(cell, reply, score):
+    assert paid(builtin_rewards.answer, reply, cell) == score
+
+
+@pytest.mark.parametrize(
+    ("text", "score"), [("or maybe B", 0), ("or possibly B", 0), ("wren, maybe B", 0), ("oranges", 1), ("vitamin D", 1)]
+)
+def test_a_choices_text_may_hold_no_second_guess(text, score):
+    assert paid(builtin_rewards.strict_answer, f"<answer>(A) {text}</answer>", "A") == score
+
+
+@pytest.mark.parametrize(
+    ("nums", "expression", "score"),
+    [
+        ([2, 3, 4], r"2 \times 3 + 4", 1),
+        ([8, 4, 8], r"8 \div 4 + 8", 1),
+        ([8, 4, 8], r"\frac{8}{4} + 8", 1),
+        ([8, 2, 2, 1, 4], r"\dfrac{\frac{8}{2}}{2} \cdot \left(1 + 4\right)", 1),
+        ([12, 8, 2], r"\frac{12 + 8}{2}", 1),
+        ([2, 3, 4], r"2 \times 5", 0),
+        ([5, 4, 2], r"5\frac{4}{2}", 0),
+    ],
+)
+def test_countdown_reads_latex(nums, expression, score):
+    reply = [{"role": "assistant", "content": f"\\boxed{{{expression}}}"}]
+    assert builtin_rewards.countdown([reply], [nums], [10]) == [score]
