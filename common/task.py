@@ -11,7 +11,7 @@ from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data import builtin_tasks
 from common.data.held_out import load_splits, problem
-from common.data.prompts import DataFlags, Order, PromptFormat, held_out_sources, load_prompts, warn_of_symbolic_golds
+from common.data.prompts import DataFlags, Order, PromptFormat, held_out_sources, load_prompts, warn_of_inexact_golds
 from common.episodes import Episode, Prompt
 from common.errors import located, require
 from common.flags import GroupSize, NonNegative, Positive
@@ -133,7 +133,7 @@ class Task:
         self.rewards.use_columns({name for prompt in prompts for name in prompt.columns})
         form.show(self.train[0])
         if {"answer", "strict_answer", "finished_answer"} & {*reward} and "math_verify" not in reward:
-            warn_of_symbolic_golds(self.train)
+            warn_of_inexact_golds(self.train)
         self.order = Order(len(self.train), seed)
         self.longest_prompt = max(len(prompt.ids) for prompt in prompts)
         self.reward_bytes = self.rewards.model_bytes

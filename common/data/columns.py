@@ -17,6 +17,10 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", 
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
 CHOICES = {"choices", "options", "endings", "candidates", "answer_choices", "mc1_targets"}
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
+PROMPT_SHAPES = (
+    'A prompt looks like "2+2?" or like [{"role": "user", "content": "2+2?"}]. '
+    "--prompt can also build one from text cells, by their dotted paths"
+)
 _MISSING = object()
 _normal = lru_cache(maxsize=4096)(normal)
 
@@ -85,7 +89,7 @@ def content_of(value: Any, column: str, fix: str) -> str | list[Message]:
 def fill(template: str, row: Row) -> str | list[Message]:
     """Replace each `{column}` with its cell. Braces inside a cell are not replaced again."""
     if (match := FIELD.fullmatch(template)) and match[1]:
-        return content_of(cell(row, match[1]), match[1], 'A template can take a part of it: --prompt "{column.0}"')
+        return content_of(cell(row, match[1]), match[1], PROMPT_SHAPES)
 
     def replace(field: re.Match[str]) -> str:
         if not field[1]:

@@ -30,7 +30,7 @@ from common.data.readers import Row, Rows, normal, read_rows
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
 from common.flags import Fixed, NonNegative, Positive
-from common.rewards.answers import is_symbolic, matches_only_as_text
+from common.rewards.answers import is_sentence, is_symbolic, matches_only_as_text
 
 MAX_CHARS_PER_TOKEN = 256  # no token is longer
 CHUNK_ROWS = 512
@@ -251,11 +251,16 @@ def load_prompts(
     return prompts
 
 
-def warn_of_symbolic_golds(prompts: Sequence[Prompt]) -> None:
-    symbolic = [prompt.gold for prompt in prompts if is_symbolic(prompt.gold)]
+def warn_of_inexact_golds(prompts: Sequence[Prompt]) -> None:
+    """For the rewards that compare text. A correct reply can write a formula or a sentence in many ways."""
+    golds = [prompt.gold for prompt in prompts if not matches_only_as_text(prompt.gold)]  # those have had a warning
+    symbolic, sentences = [*filter(is_symbolic, golds)], [*filter(is_sentence, golds)]
     if len(symbolic) > len(prompts) / 50:
         cause = f"{len(symbolic):,} of {len(prompts):,} gold answers are symbolic, such as {brief(symbolic[0], 60)}"
         say(f"Warning: {cause}, and match only if written the same way. --reward math_verify compares their values.")
+    if len(sentences) > len(prompts) / 50:
+        cause = f"{len(sentences):,} of {len(prompts):,} gold answers are sentences, such as {brief(sentences[0], 60)}"
+        say(f"Warning: {cause}. A reply's answer must match exactly, word for word.")
 
 
 def held_out_sources(dataset: Sequence[str], eval_dataset: Sequence[str]) -> Sequence[str]:

@@ -1,5 +1,6 @@
 """Parse a row of scored data, in any supported format, into a prompt, completions and scores."""
 
+import json
 import math
 from itertools import repeat, takewhile
 from os.path import commonprefix
@@ -12,6 +13,11 @@ from common.episodes import Message
 from common.errors import UserError, brief, require
 
 Content = str | list[Message]
+EXAMPLES = {
+    "completions": {"prompt": "2+2?", "completions": ["4", "5"], "rewards": [1, 0]},
+    "chosen": {"prompt": "2+2?", "chosen": "4", "rejected": "5"},
+    "completion": {"prompt": "2+2?", "completion": "4", "reward": 1},
+}
 
 
 def score_of(value: Any) -> float:
@@ -96,10 +102,14 @@ def parse(
     row: Row, shape: str, columns: Columns | None, transcripts: bool
 ) -> tuple[Content, list[Content], list[float]]:
     """The row's prompt, completions and scores. A null completion gets the score NaN."""
-    completions, scores = _cells(row, shape)
+    example = f"A row of this kind looks like {json.dumps(EXAMPLES[shape])}"
+    try:
+        completions, scores = _cells(row, shape)
+    except UserError as error:
+        raise UserError(f"{error}. {example}") from None
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
     names = ("chosen", "rejected") if shape == "chosen" else repeat(shape)
-    fix = "To give several replies, list them in `completions`, with their scores in `rewards`"
+    fix = f"{example}. Several replies go in `completions`, with their scores in `rewards`"
     contents = [content_of(x, name, fix) for x, name in zip(completions, names, strict=False)]
     contents = [from_transcript(x, whole=True) if transcripts else x for x in contents]
     if columns:

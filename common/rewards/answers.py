@@ -22,6 +22,10 @@ _UNREADABLE = r"""(?x)
       (?P<decimal_comma>  -?\d+ (?:[.\s]\d{3})* (?:,\d+)? )  # 1.234,5
     | (?P<accounting>     \( [\d,.]+\d \) (?<!,\d\)) )       # (1,234)
     | (?P<list>           \[+ ['"] .* \] )"""
+_FORMULA = r"""(?x)
+      (?P<latex>      \\[a-z]{2} | \^ )
+    | (?P<operation>  ^ (?!.*[A-Za-z]{3}) .* [\w)][ ]?[=+][ ]?[\w(-] )  # with no word in it
+    | (?P<tuple>      ^ [(\[] [-\d./ ]+ , [-\d./, ]+ [)\]] $ )"""
 
 _EMPTY = r"[\s.]*|\\phantom\{[^{}]*\}"
 # Markdown headings start with #### too. So skip a heading's number, and accept a text only at the end of the reply.
@@ -118,7 +122,13 @@ def matches_only_as_text(gold: str) -> bool:
 
 def is_symbolic(gold: str) -> bool:
     """Whether the gold answer is a formula, which a correct reply might write in another form."""
-    return all(parse_number(name) is None and re.search(r"[\d\\^=+]", plain(name)) for name in gold.split(_OR))
+    return all(parse_number(name) is None and re.search(_FORMULA, plain(name)) for name in gold.split(_OR))
+
+
+def is_sentence(gold: str) -> bool:
+    """Whether the gold answer is so many words that a correct reply would hardly have the same ones."""
+    names = gold.split(_OR) + _stated(gold, numeric=False)[-1:]
+    return all(len(re.findall(r"(?<!\S)[^\W\d]{2,}", name)) > 5 for name in names)
 
 
 # The reply's answer

@@ -15,6 +15,7 @@ from common.data.columns import Columns
 from common.data.groups import load_groups
 from common.data.prompts import Order, PromptFormat, load_prompts
 from common.data.readers import read_rows
+from common.data.scored import EXAMPLES
 from common.errors import UserError
 from common.models.loader import Source
 
@@ -450,3 +451,21 @@ def test_arrows_json_type_gives_the_rows_of_the_file(tmp_path):
 def test_a_prompt_that_shows_the_gold_answer_gets_a_warning(load, capsys, options, warned):
     load([{"nums": [2, 3, 4], "target": 10, "meta": {"go": "on", "gold": 1}}], **options)
     assert ("--prompt shows the column" in capsys.readouterr().out) == warned
+
+
+@pytest.mark.parametrize(
+    ("file", "groups", "seen", "shape"),
+    [
+        ("pair_function_call", True, "from 'function_call'", '[{"role": "user", "content": "2+2?"}]'),
+        ("nested_question", False, "'stem'", '[{"role": "user", "content": "2+2?"}]'),
+        ("scored_objects", True, "no column 'rewards'", '"completions": ["4", "5"], "rewards": [1, 0]}'),
+    ],
+)
+def test_a_row_of_another_shape_is_shown_one_that_loads(load, file, groups, seen, shape):
+    with pytest.raises(UserError) as caught:
+        load(f"{INPUTS}/{file}.jsonl", groups=groups)
+    assert seen in str(caught.value) and shape in str(caught.value) and ".0}" not in str(caught.value)
+
+
+def test_the_rows_that_errors_show_do_load(load):
+    assert [len(load([row], groups=True)) for row in EXAMPLES.values()] == [1, 1, 1]

@@ -6,6 +6,8 @@ import pytest
 from support import ROOT
 
 from benchmark.runs import read_jsonl, train
+from common.data.prompts import warn_of_inexact_golds
+from common.episodes import Prompt
 from common.errors import UserError
 from common.rewards import builtin_rewards
 from common.rewards.answers import gold_answer, is_correct, is_symbolic, matches_only_as_text
@@ -165,3 +167,16 @@ def test_a_choices_text_may_hold_no_second_guess(text, score):
 def test_countdown_reads_latex(nums, expression, score):
     reply = [{"role": "assistant", "content": f"\\boxed{{{expression}}}"}]
     assert builtin_rewards.countdown([reply], [nums], [10]) == [score]
+
+
+@pytest.mark.parametrize(
+    ("gold", "warning"),
+    [
+        *((gold, None) for gold in ("option1", "H2O", "C++", "2024-01-05", "Apollo 11", "So I think the answer is no")),
+        *((gold, "math_verify") for gold in (r"\frac{\sqrt{2}}{2}", "x^2", "2x + 1", "(1, 2)")),
+        ("The ice slowly melts and turns into water", "must match exactly"),
+    ],
+)
+def test_math_verify_is_advised_for_formulas_alone(capsys, gold, warning):
+    warn_of_inexact_golds([Prompt([], gold=gold)])
+    assert [warning in line for line in capsys.readouterr().out.splitlines()] == ([True] if warning else [])
