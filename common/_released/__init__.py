@@ -50,6 +50,7 @@ MOVED_NAMES = {
     ),
     ("cli", "_released"): "AT_MOST_ONE POSITIVE check_flags with_flags",
     ("run", "_released"): "FIXED_FLAGS",
+    ("logs", "run.stalls"): "QUIET_STEPS",
     ("run", "run.lifecycle"): "OWN_FILES Run",
     ("kernels", "kernels.triton_logprobs"): "BLOCK gradient_kernel stats_kernel tile_gradient tile_stats",
     ("attention", "fast.patches"): "install",
