@@ -24,7 +24,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.tensor import DTensor
 
 from common import ranks
 from common.console import say
@@ -125,20 +124,6 @@ def module_tensors(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
     """The modules' tensors, by their keys in a checkpoint. They are not copies."""
     states = (module.state_dict(prefix=f"modules/{name}/") for name, module in modules.items())
     return {key: x for state in states for key, x in state.items() if isinstance(x, Tensor)}
-
-
-def local_values(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be sharded, flattened."""
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().flatten()
-
-
-def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """The sum of each tensor's local values, read as integers. Unlike a float sum, it is the same in any order."""
-    sums = {}
-    for name, tensor in tensors.items():
-        integers = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
-        sums[name] = int(local_values(tensor).view(integers).sum(dtype=integers))
-    return sums
 
 
 def _storable(aside: dict[str, Any]) -> dict[str, Any]:

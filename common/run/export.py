@@ -21,10 +21,10 @@ from common import ranks
 from common.console import code_block, say
 from common.errors import UserError, brief, require
 from common.models import loader, lora
+from common.models.checksums import local_values
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import files
-from common.run.checkpoints import local_values
 
 # The files that are copied: configs, tokenizer and processor files, custom code and the licence.
 KEPT = ["*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.model.v?", "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*"]

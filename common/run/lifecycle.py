@@ -26,6 +26,7 @@ from common.data.prompts import Order
 from common.errors import UserCodeError, UserError, import_extra, require
 from common.flags import fixed_flags, spelled
 from common.interrupts import Interrupted
+from common.models.checksums import checksums
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import checkpoints, files, values
@@ -311,7 +312,7 @@ class Run:
             raise
 
     def _module_checksums(self) -> dict[str, int]:
-        return checkpoints.checksums(checkpoints.module_tensors(self.modules))
+        return checksums(checkpoints.module_tensors(self.modules))
 
     def _can_stop(self) -> bool:
         """Whether the weights can be saved: this step's updates have either not begun or all finished."""
@@ -343,7 +344,7 @@ class Run:
         if ranks.world_size() == 1:
             return
         weights = {name: x for name, x in checkpoints.trainable(self.policy).items() if not isinstance(x, DTensor)}
-        everyone = ranks.gather([checkpoints.checksums(weights)])
+        everyone = ranks.gather([checksums(weights)])
         for name in weights:
             require(
                 all(theirs[name] == everyone[0][name] for theirs in everyone),

@@ -11,7 +11,7 @@ from support import ROOT, command
 
 import grpo
 from benchmark.runs import metrics, train
-from common.run.checkpoints import checksums
+from common.models.checksums import checksums
 from common.run.config_file import with_config
 
 ORDINARY = [
