@@ -21,6 +21,7 @@ from common.errors import require
 from common.kernels import logprobs
 from common.models import batches, loader, lora, patches
 from common.models.batches import Batch
+from common.models.checksums import write_marks
 from common.models.loader import LogitTransform, Source
 from common.models.settings import Settings
 from common.models.staging import StagedModel
@@ -44,7 +45,8 @@ class Policy(nn.Module):
         self.dtype = ranks.compute_dtype(settings.precision)
         self.budget = settings.budget  # the most tokens in a micro-batch
         self.moving_references: list[Policy] = []  # `Run.start` checks that they are saved
-        self._versions: list[int] | None = [] if frozen else None  # of the weights, while they must not change
+        self._must_not_change = frozen
+        self._marks: object = None  # of the weights, when this model was last read
 
         # 1. Load the stock model in float32, with any adapter. A large one gets most of its layers in step 3.
         lora.check(source, settings.lora_rank)
@@ -185,14 +187,13 @@ class Policy(nn.Module):
         return Policy(self.tokenizer, settings, source)
 
     def _warn_of_writes(self) -> None:
-        """torch counts the writes to each tensor."""
-        if self._versions is None:
+        if not self._must_not_change:
             return
-        before, self._versions = self._versions, [weight._version for weight in self.parameters()]
-        if before and before != self._versions:
+        before, self._marks = self._marks, write_marks(self)
+        if before and before != self._marks:
             fix = "Use `policy.reference(moving=True)`, and pass it to `run.start`."
             say(f"Warning: a frozen model was changed. Small changes may round away, and a resume undoes all. {fix}")
-            self._versions = None
+            self._must_not_change = False
 
     def loaded(self, block: nn.Module) -> nn.Module:
         """The block with its weights. Under `settings.sharded` they are read only now, and should be sharded next."""

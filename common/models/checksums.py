@@ -1,7 +1,7 @@
 """Tell cheaply whether tensors have changed, or differ between ranks."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 
@@ -10,10 +10,19 @@ def local_values(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().flatten()
 
 
-def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """The sum of each tensor's local values, read as integers. Unlike a float sum, it is the same in any order."""
+def checksums(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
+    """Sums of each tensor's local values, read as integers. Unlike a float sum, they are the same in any order."""
     sums = {}
     for name, tensor in tensors.items():
         integers = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
-        sums[name] = int(local_values(tensor).view(integers).sum(dtype=integers))
+        bits = local_values(tensor).view(integers)
+        # A sum in the same type makes no copy, but it wraps around, and can then miss that every value was doubled.
+        sums[name] = torch.stack([bits.sum(dtype=integers).long(), bits[:1024].sum()]).tolist()
     return sums
+
+
+@torch.inference_mode(False)  # a shard cannot be detached in the sampler's inference mode
+def write_marks(model: nn.Module) -> object:
+    """A value that changes when a weight is written to. torch counts writes, but not those through `.data`."""
+    weights = dict(model.named_parameters())
+    return [weight._version for weight in weights.values()], checksums(weights)

@@ -17,6 +17,7 @@ from common.episodes import Episode
 from common.errors import require
 from common.models import patches
 from common.models.batches import accepts, padded
+from common.models.checksums import write_marks
 from common.models.loader import is_quantised
 from common.sampling.draws import random_numbers
 
@@ -91,6 +92,7 @@ class Sampler:
         """With `pack`, the CPU's matmul kernel gets its own copy of the weights. `stops` is the tokenizer's."""
         self.source, self.dtype, self.make_decoder, self.pack, self.stops = model, dtype, make_decoder, pack, stops
         self._copy: PreTrainedModel | None = None
+        self._marks: object = None  # of the policy's weights, when they were copied
         self._said: set[str] = set()
 
     @property
@@ -107,22 +109,25 @@ class Sampler:
                 return weight
             return nn.Parameter(ranks.whole(weight.detach().to(ranks.device(), self.dtype)), requires_grad=False)
 
-        outer, versions = self._copy, [weight._version for weight in self.source.parameters()]
+        outer, self._marks = self._copy, write_marks(self.source)
         try:
             with torch.no_grad():
                 self._copy = patches.with_other_weights(self.source, whole)
                 packed = _fast.load("cpu.linear").packed_weights(self._copy) if self.pack else nullcontext()
                 with packed, torch.inference_mode():
                     yield
-            if versions != [weight._version for weight in self.source.parameters()]:
-                self._say_once(
-                    "Warning: weights were changed inside `current_weights`. The sampler's copy shares its memory "
-                    "with the policy in some runs, and not in others. Change the policy before, and undo that later."
-                )
+            self._warn_of_writes()
         finally:
             if self._copy is not outer:
                 patches.release(self.model)
             self._copy = outer
+
+    def _warn_of_writes(self) -> None:
+        if self._copy and self._marks != write_marks(self.source):
+            self._say_once(
+                "Warning: weights were changed inside `current_weights`. The sampler's copy shares its memory "
+                "with the policy in some runs, and not in others. Change the policy before, and undo that later."
+            )
 
     def decode(self, episodes: Sequence[Episode], new_tokens: int, max_rows: int) -> Iterator[Step]:
         """The steps of sampling. After each, append a token to every live episode, and set its `finished`.
@@ -172,6 +177,7 @@ class Sampler:
         return self.make_decoder(self.model, episodes, new_tokens)
 
     def _begin(self, episodes: Sequence[Episode], new_tokens: int) -> None:
+        self._warn_of_writes()  # the script may undo a change before it leaves `current_weights`
         for episode in episodes:
             episode.limit = sum(episode.chosen[episode.turn_start :]) + new_tokens
         if len({(episode.seed, *episode.sequence) for episode in episodes}) < len(episodes):

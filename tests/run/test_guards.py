@@ -46,6 +46,11 @@ def test_a_checksum_sees_the_last_bit_of_one_value(dtype):
     assert checksums({"w": weight.clone()}) == checksums({"w": weight}) != checksums({"w": other})
 
 
+def test_a_checksum_sees_that_every_value_was_halved():
+    weight = torch.randn(64, 64)
+    assert checksums({"w": weight}) != checksums({"w": weight / 2})
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_sampler_that_differs_from_the_policy_gets_one_warning(small, monkeypatch, capsys, precision):
     sample = grpo.sample

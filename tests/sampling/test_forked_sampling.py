@@ -161,3 +161,25 @@ def test_the_plain_path_refuses_tokens_that_its_cache_would_miss(model):
     with policy.sampler.current_weights(), pytest.raises(UserError, match="one token in each step"):
         for (episode,), _, _ in policy.sampler.decode([Episode(Prompt([9]))], 5, 1):
             episode.extend([10, 11], chosen=False)
+
+
+def test_a_write_through_data_earns_the_warning_even_if_it_is_undone(model, capsys):
+    policy = Policy(Tokenizer(Source(model())), Settings(longest=40))
+    weight = policy.layers[0].mlp.up_proj.weight
+    with policy.sampler.current_weights():
+        weight.data.mul_(2)
+        grpo.sample(policy, [Episode(Prompt([9]))], replace(ARGS, max_new_tokens=1))
+        weight.data.div_(2)
+    assert capsys.readouterr().out.count("weights were changed inside") == 1
+
+
+@pytest.mark.parametrize("write", [lambda w: w.mul_(1), lambda w: w.data[-1, -1].add_(1)], ids=["counted", "data"])
+def test_a_write_to_a_frozen_model_earns_one_warning(policy, capsys, write):
+    reference, episodes = policy.reference(), [Episode(Prompt([9]), ids=[10], chosen=[True])]
+    for _ in range(2):
+        reference.log_probs(episodes)
+    assert "Warning" not in capsys.readouterr().out
+    for _ in range(2):
+        write(reference.layers[0].mlp.up_proj.weight)
+        reference.log_probs(episodes)
+    assert capsys.readouterr().out.count("a frozen model was changed") == 1
