@@ -311,7 +311,8 @@ class Run:
             self._close()  # so that the progress bar does not print over the message
             raise
 
-    def _module_checksums(self) -> dict[str, int]:
+    @torch.inference_mode(False)  # a signal may come during sampling, where FSDP's `state_dict` would fail
+    def _module_checksums(self) -> dict[str, list[int]]:
         return checksums(checkpoints.module_tensors(self.modules))
 
     def _can_stop(self) -> bool:

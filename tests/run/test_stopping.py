@@ -154,3 +154,17 @@ def test_one_ranks_error_saves_a_sharded_reference_that_any_ranks_can_load(judge
             carried = key.replace("weights/", "modules/reference/")
             assert not torch.equal(before[carried], before[key])
             assert torch.equal(after[carried], before[carried].lerp(before[key], 0.5))
+
+
+SIGNAL_IN_STEP_2 = """
+            if episode.seed[1] == 2:
+                __import__("os").kill(__import__("os").getpid(), 15)
+            episode.append("""
+
+
+def test_a_signal_during_sampling_saves_a_sharded_moving_reference(judged, moving):
+    script, flags = Path(moving("signals", "if run.evaluation_due(step)")), judged(steps=3, parallel="fsdp")
+    script.write_text(script.read_text().replace("\n            episode.append(", SIGNAL_IN_STEP_2))
+    result = fork(partial(as_main, [str(script), *command("grpo", **flags)[1:]]), ranks=2)
+    assert result.returncode == 128 + signal.SIGTERM, result.stderr
+    assert saved(flags["output_dir"]) == [1]
