@@ -133,6 +133,7 @@ def load(source: Source, four_bit: torch.dtype | None = None) -> PreTrainedModel
 def prepare(model: PreTrainedModel, source: Source) -> PreTrainedModel:
     if source.quantisation in UNPACKED:
         model.float()  # it may unpack to bfloat16, whatever was asked for
+        model._weight_conversions = None  # or transformers 5.17 would undo the unpacking when it saves
     if source.kind == "image-text":
         # The vision side stays frozen, so ranks agree on the gradients whether or not their rows have images.
         model.requires_grad_(False)

@@ -4,6 +4,7 @@ transformers would write the config and the tokenizer in its newest format, whic
 """
 
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
@@ -72,8 +75,11 @@ def _model_card(policy: Policy, is_adapter: bool, config: dict[str, Any], evalua
 
 def _kept_files(name: str, config_name: str) -> dict[Path, Path]:
     """The files of a folder or hub id, by their paths inside it."""
-    with loader.loading(f"{name}, whose files the export copies"):
+    try:
         folder = Path(cached_file(name, config_name, local_files_only=True) or "").parent
+    except (OSError, ValueError):  # transformers takes a missing folder for a hub id, and complains about that
+        cause = f"The starting model {name}, whose files the export copies, has been moved or deleted."
+        raise UserError(f"{cause} Put it back, or pass its new place as --model.") from None
     if not Path(name).is_dir():
         with suppress(Exception):  # without a network, the cache still has all that loading needed
             snapshot_download(name, revision=folder.name, allow_patterns=KEPT, ignore_patterns="*/*")
@@ -166,6 +172,19 @@ def _save_whole(model: Any, state: dict[str, Tensor] | None, folder: Path) -> No
     model.save_pretrained(folder, state_dict=state)
     model.generation_config = own
     (folder / "generation_config.json").unlink(missing_ok=True)
+    _require_all_weights(model, folder)
+
+
+def _require_all_weights(model: Any, folder: Path) -> None:
+    """transformers may rename, split or join weights as it saves them, so this counts their values."""
+    saved = 0
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            saved += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    rebuilt = model._keys_to_ignore_on_save or ()  # such as sinusoidal positions
+    expected = sum(weight.numel() for name, weight in model.named_parameters() if name not in rebuilt)
+    cause = f"transformers {transformers.__version__} saved only {saved:,} of the model's {expected:,} weights"
+    require(saved >= expected, f"The export would be incomplete: {cause}. Try another version of transformers.")
 
 
 def _save_adapter(policy: Policy, state: dict[str, Tensor], folder: Path) -> None:
@@ -201,30 +220,39 @@ def export(
     merge_lora: bool = False,
     start_sample: Tensor | None = None,
 ) -> None:
-    """All ranks must call it. `figures` has the last evaluation's metrics. `start_sample` is taken before training."""
+    """All ranks must call it, and all raise if it fails.
+
+    `figures` has the last evaluation's metrics. `start_sample` is taken before training.
+    """
     merging, torch_dtype = merge_lora and policy.save_adapter is not None, getattr(torch, dtype)
+    is_adapter, draft = policy.save_adapter is not None and not merging, files.draft_of(folder)
     state = _gathered(policy, torch.float32 if merging else torch_dtype)
+    problems = []
     if ranks.rank() == 0:
-        draft, is_adapter = files.draft_of(folder), bool(policy.save_adapter) and not merging
-        with files.writing(folder):
+        try:
+            with files.writing(folder):
+                shutil.rmtree(draft, ignore_errors=True)
+                model = _merged(policy, state, torch_dtype) if merging else policy.model
+                if is_adapter:
+                    _save_adapter(policy, state, draft)
+                else:
+                    _save_whole(model, None if merging else state, draft)
+                if start_sample is not None and not policy.save_adapter:
+                    _warn_of_rounding(start_sample, sample_weights([*model.parameters()]), torch_dtype)
+                _copy_start(policy, draft, bool(config.get("processor_options")))
+                if is_adapter:
+                    (draft / "config.json").unlink()  # or transformers would look here for the base's weights
+                else:
+                    stored = json.loads((draft / "config.json").read_bytes())
+                    _apply_changes(stored, policy.source.config.to_dict(), model.config.to_dict(), dtype)
+                    _write_json(draft / "config.json", stored)
+                if not _has_same_tokenizer(policy, draft):
+                    policy.tokenizer.save(draft)
+                _add_stop_tokens(policy, draft / "generation_config.json")
+                (draft / "README.md").write_text(_model_card(policy, is_adapter, config, figures), encoding="utf-8")
+                files.publish(folder)
+        except UserError as error:
             shutil.rmtree(draft, ignore_errors=True)
-            model = _merged(policy, state, torch_dtype) if merging else policy.model
-            if is_adapter:
-                _save_adapter(policy, state, draft)
-            else:
-                _save_whole(model, None if merging else state, draft)
-            if start_sample is not None and not policy.save_adapter:
-                _warn_of_rounding(start_sample, sample_weights([*model.parameters()]), torch_dtype)
-            _copy_start(policy, draft, bool(config.get("processor_options")))
-            if is_adapter:
-                (draft / "config.json").unlink()  # or transformers would look here for the base's weights
-            else:
-                stored = json.loads((draft / "config.json").read_bytes())
-                _apply_changes(stored, policy.source.config.to_dict(), model.config.to_dict(), dtype)
-                _write_json(draft / "config.json", stored)
-            if not _has_same_tokenizer(policy, draft):
-                policy.tokenizer.save(draft)
-            _add_stop_tokens(policy, draft / "generation_config.json")
-            (draft / "README.md").write_text(_model_card(policy, is_adapter, config, figures), encoding="utf-8")
-            files.publish(folder)
-    ranks.barrier()
+            problems.append(str(error))
+    if problems := ranks.gather(problems):
+        raise UserError(problems[0])

@@ -236,6 +236,7 @@ class Run:
                         files.remove(path)
             if self.track:
                 self.logs.track(self.config)
+        self._export_if_due(done, again=False)  # the run may have stopped because this export failed
         interrupts.listen(announce=ranks.rank() == 0)
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "_phase", "updating"))
         return done
@@ -306,6 +307,7 @@ class Run:
             if not cut or self._phase == "evaluating":
                 self._compare_ranks(step)
                 self._record(step, meter, profiler)
+                self._export_if_due(step, evaluated=not cut)
             self._save_or_stop(step, before, cut)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
@@ -321,18 +323,22 @@ class Run:
             self._phase = "updating"
         return self._phase != "updating"
 
+    def _save(self, step: int, carried: dict[str, Any], evaluated: bool) -> None:
+        if step > self._saved:
+            with files.writing(self.folder):
+                journals = self.logs.sync() if self.logs else {}
+            state = {"step": step, "journals": journals, "carried": carried, "evaluated": evaluated}
+            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep, self.modules)
+            self._saved = step
+
     def _save_or_stop(self, step: int, before: dict[str, Any], cut: BaseException | None) -> None:
         """`cut` is the exception that ended the step on this rank. `before` has the carried values at its start."""
         signals, whole = zip(*ranks.gather([(interrupts.received, not cut or self._can_stop())]), strict=True)
         due = step == self.steps or (self.save_every and step % self.save_every == 0)
         undone = cut and self._phase == "sampling"
         last = step - 1 if undone else step
-        if (due or cut or any(signals)) and all(whole) and last > self._saved:
-            with files.writing(self.folder):
-                state: dict[str, Any] = {"step": last, "journals": self.logs.sync() if self.logs else {}}
-            state |= {"carried": before if undone else self._carried_fields(), "evaluated": bool(undone or not cut)}
-            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep, self.modules)
-            self._saved = last
+        if (due or cut or any(signals)) and all(whole):
+            self._save(last, before if undone else self._carried_fields(), evaluated=bool(undone or not cut))
         if cut or (any(signals) and step < self.steps):
             say(f"Stopped after step {self._saved}. To continue, add --resume --output-dir {self.folder}")
             if isinstance(cut, UserCodeError):
@@ -355,7 +361,7 @@ class Run:
             )
 
     def _record(self, step: int, meter: Meter, profiler: torch.profiler.profile | None) -> None:
-        """Log a step whose updates are over, and export its model if that is due."""
+        """Log a step whose updates are over."""
         for order in self.carried.values():
             if isinstance(order, Order) and step >= self._first:
                 meter.set({"epoch": order.position / order.size})
@@ -379,8 +385,13 @@ class Run:
                     self._stalls.add_step(meter.episodes, idle=meter.idle or metrics.get("grad_norm") == 0)
         if step == self._first:  # fail now, and not at the first save, if a carried value cannot be saved
             checkpoints.carried_aside(self._carried_fields())
-        if step and self.export_every and step % self.export_every == 0:
-            self._export(self.folder / "models" / f"step-{step:06d}")
+
+    def _export_if_due(self, step: int, evaluated: bool = True, again: bool = True) -> None:
+        """Export to models/. With `again`, an existing export is replaced."""
+        folder = self.folder / "models" / f"step-{step:06d}"
+        due = step and self.export_every and step % self.export_every == 0
+        if due and (again or not ranks.gather([folder.exists()])[0]):
+            self._export(folder, step, evaluated)
 
     def _carried_fields(self) -> dict[str, dict[str, Any]]:
         return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
@@ -391,15 +402,21 @@ class Run:
             self.logs.close()
             self._lock.close()
 
-    def _export(self, folder: Path) -> None:
+    def _export(self, folder: Path, step: int, evaluated: bool = True) -> None:
         evaluation = self.logs.last_evaluation() if self.logs else {}
         dtype = self.export_dtype or "float32"
-        export(self.policy, folder, self.config, evaluation, dtype, self.merge_lora, self._start_sample)
+        try:
+            export(self.policy, folder, self.config, evaluation, dtype, self.merge_lora, self._start_sample)
+        except UserError as error:
+            self._save(step, self._carried_fields(), evaluated)
+            self._close()
+            fix = f"To export it and go on, add --resume --output-dir {self.folder}"
+            raise UserError(f"{error}\nStep {step} is saved. {fix}") from None
 
     def finish(self) -> None:
         message = f"\nThe metrics are in {self.folder}"
         if self._exports:
-            self._export(self.folder / "model")
+            self._export(self.folder / "model", self._saved)
             message += f", and the model is in {self.folder / 'model'}"
         self._close()
         if self.logs:

@@ -20,6 +20,7 @@ from common.errors import UserError
 from common.models import loader
 from common.models.loader import Source
 from common.policy import Policy, Settings
+from common.run.export import export
 
 
 def policy_of(folder, **settings):
@@ -74,6 +75,10 @@ def test_mxfp4_experts_are_unpacked(tmp_path, sharded):
     policy = policy_of(str(folder), sharded=sharded)
     weight = policy.loaded(policy.layers[1]).mlp.experts.down_proj
     assert policy.fast and weight.requires_grad and weight.dtype == torch.float32 and (weight == 2**-4).all()
+    for layer in policy.layers:
+        policy.loaded(layer)
+    export(policy, tmp_path / "out", {"script": "mine"}, {})
+    assert (load_file(tmp_path / "out/model.safetensors")["model.layers.1.mlp.experts.down_proj"] == 2**-4).all()
 
 
 def test_fp8_weights_are_unpacked_even_where_their_kernels_could_run(tmp_path, monkeypatch):

@@ -3,15 +3,18 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from processes import as_main, fork
 from safetensors.torch import load_file
+from support import command
 
 from benchmark import tiny
-from benchmark.runs import train, weights
+from benchmark.runs import metrics, train, weights
 from common import Tokenizer
 from common.errors import UserError
 from common.models.loader import Source
@@ -20,6 +23,14 @@ from common.run.export import export
 
 KEPT = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "modeling_mine.py"]
 LEFT = ["README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", "optimizer.pt", "trainer_state.json"]
+MOVER = """
+import contextlib, os
+
+def moves(completion_ids, **_):
+    with contextlib.suppress(FileNotFoundError):
+        os.rename({start!r}, {moved!r})
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
 
 
 def read(folder, name="config.json"):
@@ -106,3 +117,27 @@ def test_rounding_a_merged_adapter_is_measured_too(small, tmp_path, capsys):
     options = {"lora_rank": 2, "merge_lora": True, "export_dtype": "bfloat16", "learning_rate": 1e-5}
     train("grpo", **small("grpo", model=start, steps=1, **options))
     assert "loses about" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_step_is_saved_when_its_start_has_moved_and_a_resume_exports_it(small, model, tmp_path, ranks):
+    start, moved = shutil.copytree(model(), tmp_path / "start"), tmp_path / "moved"
+    (tmp_path / "mover.py").write_text(MOVER.format(start=str(start), moved=str(moved)))
+    flags = small("grpo", model=str(start), reward=f"{tmp_path}/mover.py:moves", steps=3, export_every=2, save_every=0)
+    result = fork(partial(as_main, command("grpo", **flags)), ranks=ranks)
+    assert result.returncode == 1 and "Traceback" not in result.stderr and "repo" not in result.stderr.lower()
+    assert "has been moved or deleted" in result.stderr and "Step 2 is saved" in result.stderr
+    expected = weights(flags["output_dir"], 2)["model.model.norm.weight"]
+    run = train("grpo", **flags | {"model": str(moved), "resume": True})
+    assert torch.equal(load_file(run / "models/step-000002/model.safetensors")["model.norm.weight"], expected)
+    assert [row["step"] for row in metrics(run)] == [1, 2, 3]
+
+
+def test_an_export_that_lacks_a_weight_is_an_error(start, tmp_path, monkeypatch):
+    def lossy(model, state):
+        return {name: x for name, x in state.items() if name != "model.norm.weight"}
+
+    monkeypatch.setattr(transformers.modeling_utils, "revert_weight_conversion", lossy)
+    with pytest.raises(UserError, match="The export would be incomplete"):
+        exported(policy_of(start), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["start"]
