@@ -162,7 +162,6 @@ class Run:
     def identify(self, **fingerprints: str) -> None:
         """Record the fingerprints of the data or the model. Refuse to resume if they have changed."""
         before = self.previous.get("fingerprints", {})
-        self.config["fingerprints"] = self.config.get("fingerprints", before) | fingerprints | {"version": DATA_VERSION}
         for name, value in fingerprints.items():
             if before.get(name, value) == value:
                 continue
@@ -173,6 +172,11 @@ class Run:
             raise UserError(
                 f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"
             )
+        known = self.config.get("fingerprints", before)
+        if self._other_rows:  # these may be the wrong rows, so the run keeps its own fingerprint and version
+            self.config["fingerprints"] = fingerprints | known
+        else:
+            self.config["fingerprints"] = known | fingerprints | {"version": DATA_VERSION}
 
     def _claim(self) -> None:
         """Lock the folder. Workers can outlive a killed torchrun, and two writers would corrupt the run."""

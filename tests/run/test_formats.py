@@ -1,5 +1,6 @@
 """What a released version stored still opens. tests/formats has a folder for each format version."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -49,13 +50,13 @@ def test_an_earlier_releases_run_resumes_on_other_rows_with_one_warning(tmp_path
     data = Path(flags["dataset"])
     rows = data.read_text().splitlines(keepends=True)
     data.write_text(rows[0] * 7)
-    for steps in (2, 3):
-        assert len(metrics(train(script, **flags, steps=steps))) == steps
+    before = json.loads(Path(script, "config.json").read_text())["fingerprints"]
+    assert len(metrics(train(script, **flags, steps=2))) == 2
     (warning,) = [line for line in capsys.readouterr().out.splitlines() if "earlier release" in line]
     assert f"gave {len(rows)} rows" in warning and "gives 7 now" in warning
+    assert json.loads(Path(script, "config.json").read_text())["fingerprints"] == before
     data.write_text("".join(rows))
-    with pytest.raises(UserError, match="--dataset is not what the run started with"):
-        train(script, **flags, steps=4)
+    assert len(metrics(train(script, **flags, steps=3))) == 3
 
 
 def test_a_stored_run_of_version_2_resumes_with_the_episodes_that_it_carries(tmp_path, monkeypatch):
