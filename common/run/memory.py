@@ -80,7 +80,7 @@ def needs(
 
 
 def activation_bytes(policy: Policy) -> float:
-    """What autograd saves for one token of a micro-batch. It is measured, on a copy whose weights are zeros."""
+    """What autograd saves for one token of the longest rows. It is measured on a copy whose weights are zeros."""
 
     @cache  # layers share their stand-ins, so the copy takes the room of one layer
     def zeros(shape: torch.Size, dtype: torch.dtype, trained: bool) -> nn.Parameter:
@@ -89,9 +89,8 @@ def activation_bytes(policy: Policy) -> float:
     copy = patches.with_other_weights(
         policy, lambda w: w if is_quantised(w) else zeros(w.shape, w.dtype, w.requires_grad)
     )
-    length = max(min(policy.settings.longest - 1, 32 if policy.fast else 256), 1)  # recurrent layers work in chunks
 
-    def saved(rows: int) -> int:
+    def saved(rows: int, length: int) -> int:
         sizes: dict[StorageWeakRef, int] = {}
 
         def note(x: Tensor) -> None:
@@ -102,7 +101,16 @@ def activation_bytes(policy: Policy) -> float:
             copy(copy._batch(episodes, []))
         return sum(sizes.values())
 
-    per_token = (saved(2) - saved(1)) / length  # the difference leaves out the weights
+    def for_a_token(length: int) -> float:
+        return (saved(2, length) - saved(1, length)) / length  # the difference leaves out the weights
+
+    longest = max(policy.settings.longest - 1, 1)
+    measured = min(longest, 32 if policy.fast else 256)  # recurrent layers work in chunks
+    per_token = for_a_token(measured)
+    if longest > measured and not policy.fast:
+        # Eager attention saves a score for every pair of tokens, so a token's share grows with its row's length.
+        growth = (per_token - for_a_token(measured // 2)) / (measured // 2)
+        per_token += max(growth, 0) * (longest - measured)
     patches.release(copy)
     return with_checkpointing(per_token, policy) if policy.settings.activation_checkpointing else per_token
 

@@ -130,3 +130,11 @@ def test_a_gpu_that_torch_cannot_use_is_named_unless_it_was_hidden(tmp_path, mon
         main(Args(results=tmp_path))
     tool.write_text("#!/bin/sh\necho 'It could not communicate with the driver'\nexit 9\n")
     assert cli.unusable_gpu() is None
+
+
+def test_the_count_holds_for_long_rows_under_eager_attention(tmp_path):
+    start = tiny.build("gemma2", tmp_path, max_position_embeddings=2048)
+    policy = Policy(Tokenizer(Source(start)), Settings(longest=1025, fast_path=False))
+    assert policy.model.config._attn_implementation == "eager"
+    (batch,) = policy.micro_batches([Episode(Prompt([9]), ids=[10] * 1024, chosen=[True] * 1024)])
+    assert memory.activation_bytes(policy) * 1024 == pytest.approx(really_saved(policy, batch), rel=0.1)
