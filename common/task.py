@@ -103,7 +103,7 @@ class Task:
         turns, eval_tokens = max_turns if multi_turn else 1, eval_max_new_tokens or max_new_tokens
         self.max_tokens = max_new_tokens * turns  # the most tokens that the policy samples in an episode
         self.rewards = Rewards(reward, reward_weights, form.tokenizer, self.max_tokens, precision, conversational)
-        self.rewards.turns = turns
+        self.rewards.turns, self.rewards.held_out_max_tokens = turns, eval_tokens * turns
         self.environment = None
         if multi_turn:
             self.environment = environment = Environment(env, form.tokenizer, turns, max_new_tokens, tools, eval_tokens)

@@ -116,6 +116,7 @@ class Rewards:
         conversational: bool = False,
     ) -> None:
         self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
+        self.held_out_max_tokens = max_tokens
         self.turns = 1  # the maximum number of turns in an episode
         self.epoch = 0.0  # epochs completed before this step
         specs = [spec for spec in specs if spec != "none"]
@@ -165,6 +166,16 @@ class Rewards:
                 f"{cause} It can take prompts, completions, completion_ids and the columns {brief(sorted(names))}.",
             )
 
+    def _limit(self, episode: Episode, cut_at: Collection[int]) -> int:
+        """The limit on an episode's length. `cut_at` has the limits at which episodes were left unfinished.
+
+        A limit below the flag's may have been only the first stage of sampling, unless some episode was left there.
+        """
+        sampled = episode.limit * self.turns
+        if sampled and episode.limit in cut_at:
+            return sampled
+        return max(sampled, self.held_out_max_tokens if episode.prompt.held_out else self.max_tokens)
+
     def _inputs(
         self, reward: Reward, episodes: Sequence[Episode], state: Any, logged: dict[str, list[float]]
     ) -> dict[str, Any]:
@@ -178,6 +189,7 @@ class Rewards:
             for episode, value in zip(episodes, values, strict=True):
                 episode.notes[column] = _plain(value)
 
+        cut_at = {episode.limit for episode in episodes if not episode.finished}
         lists: dict[str, Callable[[Episode], Any]] = {
             "prompts": lambda e: as_messages(e.prompt.content) if self.conversational else e.prompt.content,
             "completions": lambda e: e.turns if self.conversational else e.completion,
@@ -186,7 +198,7 @@ class Rewards:
             "gold_answer": lambda e: e.prompt.gold,
             "finished": lambda e: e.finished,
             "prompt_text": lambda e: self.tokenizer.decode(e.prompt.ids, special=True),
-            "max_tokens": lambda e: e.limit * self.turns or self.max_tokens,
+            "max_tokens": lambda e: self._limit(e, cut_at),
         }
         shared = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
         inputs = {name: shared[name] for name in reward.takes & shared.keys()}

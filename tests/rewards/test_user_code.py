@@ -12,8 +12,12 @@ from support import command
 
 import rloo
 from benchmark.runs import metrics, rollouts, train, write_jsonl
+from common import Tokenizer
 from common.chat import user_code
+from common.episodes import Episode, Prompt
 from common.errors import UserError
+from common.models.loader import Source
+from common.rewards.scoring import Rewards
 
 FUNCTIONS = """
 import asyncio, concurrent.futures, fcntl, multiprocessing, os, signal, sys, threading, time
@@ -178,3 +182,21 @@ def test_rewards_see_the_token_limit_that_each_episode_had(small, monkeypatch):
         limit = 10 * group["step"]
         assert group["rewards"] == [min(0.8 * limit - len(ids), 0) / (limit / 5) for ids in group["completion_ids"]]
     assert any(10 < len(ids) < 16 for group in rollouts(run, 2) for ids in group["completion_ids"])
+
+
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        ([(5, True), (5, True)], [10, 10]),  # all finished in the first half, so none was sampled again
+        ([(5, True), (10, False)], [10, 10]),
+        ([(5, True), (5, False)], [5, 5]),  # a fork that lowers the limit
+        ([(20, True), (0, False)], [20, 10]),
+    ],
+    ids=str,
+)
+def test_max_tokens_is_the_whole_limit_when_only_unfinished_episodes_go_on(model, tmp_path, stages, expected):
+    (tmp_path / "limits.py").write_text("def seen(max_tokens):\n    return max_tokens\n")
+    rewards = Rewards([f"{tmp_path}/limits.py:seen"], [], Tokenizer(Source(model())), max_tokens=10)
+    episodes = [Episode(Prompt([9]), ids=[9], chosen=[True], limit=limit, finished=done) for limit, done in stages]
+    rewards.score(episodes)
+    assert [episode.reward for episode in episodes] == expected
