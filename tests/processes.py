@@ -11,7 +11,7 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 import torch.distributed.run
-from support import ROOT
+from support import ROOT, SCRIPTS
 
 import common
 from common.run import files
@@ -38,6 +38,13 @@ def as_main(words):
 def as_torchrun(options, words):
     """torchrun, forking its workers as well."""
     torch.distributed.run.main([*options, "--start-method", "fork", "--run-path", *words])
+
+
+def import_from(folder):
+    """These processes have imported the real package already."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("common", *SCRIPTS)]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
 
 
 def die_before_publishing(name):

@@ -6,17 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from processes import as_main, fork, on_ranks
+from processes import as_main, fork, import_from, on_ranks
 from support import ROOT, SCRIPTS, assert_same_gradient, command
 
 from benchmark.runs import gradient, rollouts, train
-
-
-def import_from(folder):
-    """These processes have imported the real package already."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("common", *SCRIPTS)]:
-        del sys.modules[name]
-    sys.path.insert(0, str(folder))
 
 
 @pytest.mark.slow

@@ -11,15 +11,18 @@ import json
 import shutil
 import sys
 from dataclasses import make_dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import patch
 
 import pytest
 import torch
+from processes import fork as in_process
+from processes import import_from
 from released import api
-from support import SCRIPTS, assert_same_run, command, function
+from released.members import has_every_member
+from support import ROOT, SCRIPTS, assert_same_run, command, function
 
 from benchmark import naive
 from benchmark.runs import train, weights
@@ -48,6 +51,12 @@ def test_every_name_and_argument_is_where_it_was(pinned):
             assert now[: len(positional)] == positional, name
         assert set(released) <= set(now), name
         assert all("=" in word for word in set(now) - set(released)), name
+
+
+def test_live_objects_have_every_attribute_that_a_release_gave_them(small):
+    check = partial(has_every_member, small("grpo", steps=1), small("gpo", steps=1))
+    result = in_process(partial(import_from, ROOT), check)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The import paths and helpers of release 0.1.0, which keep working. This package loads when one is first used."""
+"""The import paths and names of earlier releases, which keep working. This package loads when one is first used."""
 
 import inspect
 import json
@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from common._old_paths import OLD_MEMBERS
+from common._released import members
 from common.console import say
 from common.episodes import Episode
 from common.errors import require
@@ -195,3 +197,8 @@ def attribute(module: ModuleType, name: str) -> Any:
 
 for kept in {f"common.{old_home}" for old_home, _ in MOVED_NAMES} - HOMES.keys():
     _restore_names(kept)
+
+members.Run.origin = ORIGIN  # type: ignore[attr-defined]
+for (path, kind), names in OLD_MEMBERS.items():
+    for name in names:
+        setattr(getattr(sys.modules[path], kind), name, vars(getattr(members, kind))[name])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import cache
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,6 +76,8 @@ class Origin:
 class Run:
     """Every rank must call every method. `flags` goes to config.json. Keyword arguments are flags of the same names."""
 
+    origin: Origin  # the class has a default, for a run that is made without `from_flags`
+
     def __init__(
         self,
         script: str,
@@ -108,7 +110,7 @@ class Run:
         self.previous: dict[str, Any] = {}
         self.logs: Logs | None = None
         self._changed: dict[str, Any] = {}  # the earlier values of flags that a resume changes
-        self.origin = run_origin or import_module("common._released").ORIGIN
+        self.origin = run_origin or self.origin
         self._say_once, self._stalls = cache(say), Stalls(steps)
         self._other_rows = False
         self._first = 1  # the first step that this process runs

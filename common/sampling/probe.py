@@ -61,7 +61,9 @@ def choose_path(
             return CachedDecoder(copy, episodes, settings.budget)
         return PaddedDecoder(copy, tokenizer, episodes, cached, settings.budget)
 
-    return False, head_types, Sampler(model, dtype, make_decoder, speedups, tokenizer.stops)
+    sampler = Sampler(model, dtype, make_decoder, speedups, tokenizer.stops)
+    sampler.cached = cached
+    return False, head_types, sampler
 
 
 @contextmanager

@@ -79,6 +79,7 @@ class Sampler:
     The copy has no FSDP hooks, so ranks can decode for different lengths without waiting for one another.
     """
 
+    cached = True  # whether there is a KV cache
     cache_bytes = 0  # of the KV cache for one token, where that is known
 
     def __init__(
