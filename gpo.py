@@ -53,6 +53,9 @@ from common.policy import Policy, Scorer, Settings
 class Args(OfflineFlags):
     """Train a language model with GPO, on scored groups, preference pairs, flat scored rows or saved rollouts."""
 
+    # OfflineFlags brings more flags: --model from common/chat/tokenizer.py, --dataset from common/data/prompts.py,
+    # and --output-dir from common/run/flags.py. There is no --reward: the data has the scores. --help lists them all.
+
     # The objective
     loss_type: Literal["probability", "log_probability"] = "probability"  # what the advantage multiplies
     kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
@@ -120,7 +123,7 @@ def prepare(reference: Scorer | None, groups: Sequence[Group], meter: Meter) -> 
     skip_zeros = SKIP_ZERO_ADVANTAGE and not reference
     useful = [i for i in range(len(episodes)) if advantages[i] or not skip_zeros]
     experience = Experience(episodes, useful, tokens)
-    report(experience, by_group, meter)
+    report(experience, by_group, meter)  # only metrics
     return experience
 
 
@@ -241,8 +244,10 @@ def ranking_accuracy(likelihoods: Sequence[Tensor], rewards: Sequence[Tensor]) -
 
 def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: Args, meter: Meter) -> None:
     """Rank each held-out group by mean token log-probability. The reward is that of the completion put first."""
+    if not task.held_out:
+        return
     sets = held_out_sets([group[0].prompt for group in task.held_out])  # all the groups, and then each set's
-    for prefix, numbers in sets.items() if task.held_out else ():
+    for prefix, numbers in sets.items():
         with meter.time("eval"):
             groups = [task.held_out[i] for i in numbers]
             experience = prepare(reference, groups, Meter())

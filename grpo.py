@@ -44,6 +44,9 @@ Loss = tuple[Tensor, dict[str, Tensor]]  # with metrics to log
 class Args(OnlineFlags):
     """Train a language model with GRPO."""
 
+    # OnlineFlags brings more flags: --model from common/chat/tokenizer.py, --dataset from common/data/prompts.py,
+    # --reward from common/task.py, and --output-dir from common/run/flags.py. --help lists them all.
+
     # The paper
     group_size: GroupSize = 8  # completions for each prompt
     clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
@@ -184,17 +187,25 @@ def prepare(
     """From scored episodes to the inputs of the loss."""
     rewards = group_rewards(episodes, args)  # [P, G]
     advantages = group_advantages(rewards, args.scale_rewards).flatten()  # [B]
+    lengths = torch.tensor([episode.length for episode in episodes]).double()  # [B]
+    if args.mask_truncated:
+        lengths[[not episode.finished for episode in episodes]] = 0
+    skip_zeros = SKIP_ZERO_ADVANTAGE and not (reference or teacher)  # their terms need no advantage
+    useful = [i for i in range(len(episodes)) if lengths[i] and (advantages[i] or not skip_zeros)]
+
     owner = token_owners(episodes)  # [N] the completion that each token belongs to
     tokens = {"owner": owner.to(ranks.device()), "advantage": advantages[owner].float().to(ranks.device())}
-    experience = Experience(episodes, torch.tensor([e.length for e in episodes]).double(), set(), tokens)
-    useful = choose_useful(experience, advantages, bool(reference or teacher), args)  # the rest have no gradient
-    if args.epochs * args.minibatches > 1:  # the rollout is reused, so remember the policy that sampled it
+    if args.epochs * args.minibatches > 1 or teacher:  # these need to know the policy that sampled the rollout
         tokens["old_logp"] = policy.log_probs(episodes, useful)  # computed again: the sampler's differ by rounding
     if reference:
         tokens["ref_logp"] = reference.log_probs(episodes, useful)
-    if teacher or args.tis_cap:
-        advantages = add_later_inputs(experience, advantages, policy, teacher, args, meter)
-    report(experience, rewards, advantages, meter)
+    if args.tis_cap:
+        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
+
+    experience = Experience(episodes, lengths, set(useful), tokens)
+    if teacher:
+        advantages = distil(experience, teacher, args, meter)
+    report(experience, rewards, advantages, meter)  # only metrics
     return experience
 
 
@@ -234,10 +245,10 @@ def grpo_loss(
     # A rollout that is used once was sampled by this very policy: the ratio is 1, with the gradient of logp.
     old_logp = logp.detach() if old_logp is None else old_logp
     log_ratio = logp - old_logp
-    if args.loss_type not in LATER_LOSSES:
-        loss, stats = clipped_loss(log_ratio, advantage, args)
-    else:
+    if args.loss_type in LATER_LOSSES:  # gspo and cispo
         loss, stats = LATER_LOSSES[args.loss_type](logp, log_ratio, advantage, owner, args)
+    else:
+        loss, stats = clipped_loss(log_ratio, advantage, args)
     if sampler_logp is not None:
         loss = loss * tis_weights(old_logp, sampler_logp, args)
     if ref_logp is not None:
@@ -248,26 +259,6 @@ def grpo_loss(
 
 
 # --- Later variants ---------------------------------------------------------------------------------------------------
-
-
-def choose_useful(experience: Experience, advantages: Tensor, other_terms: bool, args: Args) -> list[int]:
-    """Leave out the completions that `--mask-truncated` masks, and those that would get a gradient of 0."""
-    experience.lengths *= torch.tensor([e.finished or not args.mask_truncated for e in experience.episodes])
-    skip_zeros = SKIP_ZERO_ADVANTAGE and not other_terms
-    experience.useful = {i for i, n in enumerate(experience.lengths) if n and (advantages[i] or not skip_zeros)}
-    return sorted(experience.useful)
-
-
-def add_later_inputs(
-    experience: Experience, advantages: Tensor, policy: Policy, teacher: Scorer | None, args: Args, meter: Meter
-) -> Tensor:
-    """What `--tis-cap` and `--teacher` need. Returns the advantages to log."""
-    episodes, tokens = experience.episodes, experience.tokens
-    if args.tis_cap:
-        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
-    if teacher and "old_logp" not in tokens:
-        tokens["old_logp"] = policy.log_probs(episodes, sorted(experience.useful))
-    return distil(experience, teacher, args, meter) if teacher else advantages
 
 
 def gspo_loss(logp: Tensor, log_ratio: Tensor, advantage: Tensor, owner: Tensor, args: Args) -> Loss:
@@ -301,12 +292,12 @@ def equal_token_weights(lengths: Tensor, args: Args) -> Tensor:
     return torch.ones_like(lengths) / (most_tokens if args.loss_type == "dr_grpo" else lengths.sum())
 
 
-def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: int) -> list[Episode]:
+def resample_constant_groups(
+    policy: Policy, task: Task, episodes: list[Episode], args: Args, meter: Meter, step: int
+) -> list[Episode]:
     """A group of equal rewards teaches nothing, so DAPO samples other prompts in its place, for a few rounds."""
     size = args.group_size
-    episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
-    if args.dynamic_sampling_rounds:
-        meter.set({"reward/unfiltered_mean": torch.tensor([episode.reward for episode in episodes]).nanmean()})
+    meter.set({"reward/unfiltered_mean": torch.tensor([episode.reward for episode in episodes]).nanmean()})
     for attempt in range(1, args.dynamic_sampling_rounds + 1):
         constant = (~varies(group_rewards(episodes, args))).nonzero()[:, 0].tolist()
         if not constant:
@@ -461,10 +452,9 @@ def main(args: Args) -> None:
     for step in range(done + 1, args.steps + 1):
         with run.step(step) as meter:
             # 1. G completions for each prompt, scored
-            if not args.dynamic_sampling_rounds:
-                episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
-            else:
-                episodes = dynamic_rollout(policy, task, args, meter, step)
+            episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+            if args.dynamic_sampling_rounds:
+                episodes = resample_constant_groups(policy, task, episodes, args, meter, step)
             meter.describe(episodes)
             # 2. A = (r - mean) / std
             experience = prepare(policy, reference, teacher, episodes, args, meter)
@@ -473,6 +463,34 @@ def main(args: Args) -> None:
             if run.evaluation_due(step):
                 evaluate(policy, reference, teacher, task, args, meter)
     run.finish()
+
+
+# --- For forks of earlier releases: nothing above calls these, so your copy can drop them -----------------------------
+
+
+def dynamic_rollout(policy: Policy, task: Task, args: Args, meter: Meter, step: int) -> list[Episode]:
+    episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)
+    if args.dynamic_sampling_rounds:
+        return resample_constant_groups(policy, task, episodes, args, meter, step)
+    return episodes
+
+
+def choose_useful(experience: Experience, advantages: Tensor, other_terms: bool, args: Args) -> list[int]:
+    experience.lengths *= torch.tensor([e.finished or not args.mask_truncated for e in experience.episodes])
+    skip_zeros = SKIP_ZERO_ADVANTAGE and not other_terms
+    experience.useful = {i for i, n in enumerate(experience.lengths) if n and (advantages[i] or not skip_zeros)}
+    return sorted(experience.useful)
+
+
+def add_later_inputs(
+    experience: Experience, advantages: Tensor, policy: Policy, teacher: Scorer | None, args: Args, meter: Meter
+) -> Tensor:
+    episodes, tokens = experience.episodes, experience.tokens
+    if args.tis_cap:
+        tokens["sampler_logp"] = torch.tensor([x for e in episodes for x in e.sampler_logps], device=ranks.device())
+    if teacher and "old_logp" not in tokens:
+        tokens["old_logp"] = policy.log_probs(episodes, sorted(experience.useful))
+    return distil(experience, teacher, args, meter) if teacher else advantages
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ from common.task import Task, new_episodes
 class Args(OnlineFlags):
     """Train a language model with PPO."""
 
+    # OnlineFlags brings more flags: --model from common/chat/tokenizer.py, --dataset from common/data/prompts.py,
+    # --reward from common/task.py, and --output-dir from common/run/flags.py. --help lists them all.
+
     # The paper
     clip_low: AtMostOne[float] = 0.2  # the ratio is clipped below at 1 minus this
     clip_high: NonNegative[float] = 0.2  # the ratio is clipped above at 1 plus this
@@ -147,7 +150,9 @@ class ActorCritic(Policy):
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings, args: Args) -> None:
         super().__init__(tokenizer, settings)
-        self.value_top, self.reference_top = split_top_layers(self, args)  # both are empty by default
+        self.value_top, self.reference_top = nn.ModuleList(), nn.ModuleList()
+        if args.train_layers or args.value_layers:
+            self.value_top, self.reference_top = split_top_layers(self, args)
         width = self.model.get_output_embeddings().weight.shape[1]
         output = nn.Linear(2 * width, 1)
         for weight in output.parameters():
@@ -225,7 +230,7 @@ def prepare(
     scored = scores.isfinite()[token_owners(episodes)]  # [N]
     advantages[scored] = whiten(advantages[scored])
 
-    report(scores.view(-1, args.group_size), advantages[scored], values[scored], returns[scored], meter)
+    report(scores.view(-1, args.group_size), advantages[scored], values[scored], returns[scored], meter)  # only metrics
     tokens = {"old_logp": old_logp, "old_value": old_value}
     tokens |= {"advantage": advantages.to(old_logp), "returns": returns.to(old_logp)}
     lengths = torch.tensor([episode.length for episode in episodes]).double() * scores.isfinite()

@@ -41,6 +41,9 @@ from common.task import Task, new_episodes
 class Args(OnlineFlags):
     """Train a language model with RLOO."""
 
+    # OnlineFlags brings more flags: --model from common/chat/tokenizer.py, --dataset from common/data/prompts.py,
+    # --reward from common/task.py, and --output-dir from common/run/flags.py. --help lists them all.
+
     # The paper
     group_size: GroupSize = 8  # completions for each prompt
     kl_coef: NonNegative[float] = 0.01  # weight of the KL to the reference; 0 builds no reference
@@ -166,7 +169,9 @@ def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], a
     if args.epochs * args.minibatches > 1 or reference:
         tokens["old_logp"] = policy.log_probs(episodes)  # computed again: the sampler's differ by rounding
 
-    scores = shape_scores(group_rewards(episodes, args), args)  # [P, G], by default the rewards as they are
+    scores = group_rewards(episodes, args)  # [P, G]
+    if args.normalize_rewards or args.reward_clip:
+        scores = shape_scores(scores, args)
     kl_rewards = torch.zeros_like(scores)
     if reference:  # k1, summed over the completion. It is part of the reward, so it has no gradient.
         kl = (tokens["old_logp"] - reference.log_probs(episodes)).double().cpu()  # [N]
@@ -177,7 +182,7 @@ def prepare(policy: Policy, reference: Scorer | None, episodes: list[Episode], a
 
     lengths = torch.tensor([episode.length for episode in episodes]).double()  # [B]
     useful = {i for i in range(len(episodes)) if advantages[i] or not SKIP_ZERO_ADVANTAGE}
-    report(scores, kl_rewards, advantages, meter)
+    report(scores, kl_rewards, advantages, meter)  # only metrics
     return Experience(episodes, lengths, useful, tokens)
 
 

@@ -128,7 +128,7 @@ def moving(tmp_path, monkeypatch):
 
 
 def test_a_reference_that_has_moved_is_not_saved_as_the_step_before(judged, stopped, moving):
-    moving("moves_first", "if not args.dynamic_sampling_rounds:")
+    moving("moves_first", "episodes = rollout(policy, task, task.next_prompts")
     unbroken = train("moves_first", **judged(steps=3))
     assert saved(stopped("moves_first", judged(steps=3), "raise", 2)) == []
     flags = judged(steps=3)

@@ -192,7 +192,7 @@ QUANTILE = """\
 +        assert torch.equal(flat.isnan(), ~read)
 +    meter.set({"median": flat.quantile(0.5)})
 +    tokens["advantage"] *= flat >= flat.quantile(0.5)
-     if teacher or args.tis_cap:
+     experience = Experience(episodes, lengths, set(useful), tokens)
 """
 
 
