@@ -40,7 +40,7 @@ from common import (
     held_out_sets,
     launch,
     ranks,
-    show_memory,
+    fit_to_memory,
     timed,
 )
 from common.episodes import Episode, token_owners
@@ -273,13 +273,13 @@ def main(args: Args) -> None:
     settings = Settings.from_flags(args, task, temperature=1.0, sharded=args.parallel == "fsdp")
     policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
-    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
+    fit_to_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload, samples=False)
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)
 
     done = run.start(policy, optimizer, order=task.order)
-    if run.evaluation_due(done):  # before training, or if the run was stopped during an evaluation
+    if run.should_evaluate(done):  # before training, or if the run was stopped during an evaluation
         with run.step(done) as meter:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
@@ -291,7 +291,8 @@ def main(args: Args) -> None:
             meter.describe(experience.episodes)
             # 3. One step, with no clip
             update(model, policy, optimizer, experience, args, meter, step)
-            if run.evaluation_due(step):
+            run.end_updates()  # from here on, a signal or a failed reward saves this step
+            if run.should_evaluate(step):
                 evaluate(policy, reference, task, args, meter)
     run.finish()
 

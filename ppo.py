@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, show_memory, timed
+from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, fit_to_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
@@ -480,7 +480,7 @@ def main(args: Args) -> None:
     reference: Scorer | None = None
     if args.kl_coef:
         reference = Hydra(policy) if policy.reference_top else policy.reference(reference_source)
-    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)  # may shrink batches
+    fit_to_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)
     model = wrap(policy, [reference], args)
     body = [weight for weight in (*policy.model.parameters(), *policy.value_top.parameters()) if weight.requires_grad]
     head: dict[str, Any] = {"params": policy.value_head.parameters(), "lr_factor": args.value_lr_factor}
@@ -490,7 +490,7 @@ def main(args: Args) -> None:
     scale, controller = ScoreScale(), KLController()
 
     done = run.start(policy, optimizer, order=task.order, scale=scale, controller=controller)
-    if run.evaluation_due(done):  # before training, or if the run was stopped during an evaluation
+    if run.should_evaluate(done):  # before training, or if the run was stopped during an evaluation
         with run.step(done) as meter:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
@@ -502,7 +502,8 @@ def main(args: Args) -> None:
             experience = prepare(policy, reference, episodes, scale, controller, args, meter)
             # 3. The clipped step, for the policy and its values
             update(model, policy, optimizer, experience, args, meter, step)
-            if run.evaluation_due(step):
+            run.end_updates()  # from here on, a signal or a failed reward saves this step
+            if run.should_evaluate(step):
                 evaluate(policy, reference, task, args, meter)
     run.finish()
 

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, show_memory, timed
+from common import Meter, OnlineFlags, Run, check_sharding, draw, launch, ranks, fit_to_memory, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positive, Probability, Seed
@@ -353,13 +353,13 @@ def main(args: Args) -> None:
     settings = Settings.from_flags(args, task, temperature=args.temperature, sharded=args.parallel == "fsdp")
     policy = Policy(task.tokenizer, settings)
     reference = policy.reference(reference_source) if args.kl_coef else None
-    show_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)  # may shrink batches
+    fit_to_memory(policy, [reference], args.parallel, args.shard_size, args.cpu_offload)
     model = wrap(policy, [reference], args)
     trainable = [weight for weight in policy.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, betas=args.adam_betas, weight_decay=args.weight_decay, fused=True)
 
     done = run.start(policy, optimizer, order=task.order)
-    if run.evaluation_due(done):  # before training, or if the run was stopped during an evaluation
+    if run.should_evaluate(done):  # before training, or if the run was stopped during an evaluation
         with run.step(done) as meter:
             evaluate(policy, reference, task, args, meter)
     for step in range(done + 1, args.steps + 1):
@@ -371,7 +371,8 @@ def main(args: Args) -> None:
             experience = prepare(policy, reference, episodes, args, meter)
             # 3. The REINFORCE step
             update(model, policy, optimizer, experience, args, meter, step)
-            if run.evaluation_due(step):
+            run.end_updates()  # from here on, a signal or a failed reward saves this step
+            if run.should_evaluate(step):
                 evaluate(policy, reference, task, args, meter)
     run.finish()
 

@@ -31,8 +31,9 @@ from common.run.cli import launch
 from common.run.evaluation import held_out_sets
 from common.run.flags import OfflineFlags, OnlineFlags, check_sharding
 from common.run.lifecycle import Run
-from common.run.memory import show_memory
+from common.run.memory import fit_to_memory
 from common.run.metrics import Meter, timed
 from common.sampling.draws import draw, random_numbers
 
+show_memory = fit_to_memory  # its name in earlier releases
 _old_paths.watch()

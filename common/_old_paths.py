@@ -11,7 +11,7 @@ from typing import Any
 OLD_MEMBERS = {
     ("common.episodes", "Episode"): ["PACKED", "peek"],
     ("common.policy", "Policy"): ["reading_budget", "cached", "block_sparse", "cache_bytes"],
-    ("common.run.lifecycle", "Run"): ["origin", "first", "signal"],
+    ("common.run.lifecycle", "Run"): ["origin", "first", "signal", "evaluation_due"],
 }
 
 

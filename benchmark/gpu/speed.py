@@ -28,7 +28,7 @@ from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.run.memory import GIB, device_bytes
 
-STEP_GIB = {"qwen2.5-0.5b": 12, "qwen3-1.7b": 38}  # the least card for a step, by the count of `show_memory`
+STEP_GIB = {"qwen2.5-0.5b": 12, "qwen3-1.7b": 38}  # the least card for a step, by the count of `fit_to_memory`
 SHAPES = tuple(STEP_GIB)
 TIMED = not ranks.REHEARSAL
 GROUP = 8

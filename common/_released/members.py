@@ -46,3 +46,7 @@ class Run:
     @signal.setter
     def signal(self, number: int) -> None:
         interrupts.received = number
+
+    def evaluation_due(self: Any, step: int) -> bool:
+        self.end_updates()
+        return self.should_evaluate(step)

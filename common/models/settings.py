@@ -73,7 +73,7 @@ class Settings(PolicyFlags):
 
     @property
     def budget(self) -> int:
-        """The most tokens in a micro-batch. On a GPU, `show_memory` lowers the default if it would not fit."""
+        """The most tokens in a micro-batch. On a GPU, `fit_to_memory` lowers the default if it would not fit."""
         return self.micro_batch_tokens or self.longest_prompt + DEFAULT_ROOM[ranks.platform()]
 
     def check_model(self, source: Source, frozen: bool) -> None:

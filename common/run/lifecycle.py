@@ -276,13 +276,13 @@ class Run:
         say(f"Resuming after step {done}, from {folder}.")
         return state
 
-    def evaluation_due(self, step: int) -> bool:
-        """Whether to evaluate now. Call it after the step's updates: then a signal or a failed reward saves this step.
-
-        For the step that a run resumes from, it returns whether that step's evaluation was interrupted.
-        """
+    def end_updates(self) -> None:
+        """Say that this step's updates are over. A signal or a failed reward then saves this step."""
         if self._phase == "updating":
             self._phase = "evaluating"
+
+    def should_evaluate(self, step: int) -> bool:
+        """Whether an evaluation is due. For the step that a run resumes from: whether its evaluation was cut short."""
         if 0 < step == self._first - 1:
             return not self._evaluated
         return step in (0, self.steps) or bool(self.eval_every and step % self.eval_every == 0)

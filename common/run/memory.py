@@ -156,7 +156,7 @@ def _fit_micro_batch(policy: Policy, frozen: list[Policy], need: Needs, capacity
         say(f"Warning: the activations of only {fitting:,} tokens fit. Lower --micro-batch-tokens, or leave it out.")
 
 
-def show_memory(
+def fit_to_memory(
     policy: Policy,
     others: Sequence[Scorer | None],
     parallel: str,

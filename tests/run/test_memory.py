@@ -83,7 +83,7 @@ def test_the_default_micro_batch_follows_the_cards_total_memory(gpu, model, monk
         need = memory.needs(policy, [reference], policy.dtype, samples=True, shards=1)
         room = (need.training + tokens * memory.activation_bytes(policy)) / memory.USABLE
         monkeypatch.setattr(memory, "device_bytes", lambda: room)
-        memory.show_memory(policy, [reference], "fsdp", None, False)
+        memory.fit_to_memory(policy, [reference], "fsdp", None, False)
         return {policy.budget, reference.budget}, re.findall("Warning: .*", capsys.readouterr().out)
 
     assert budgets(9000) == ({4196}, [])

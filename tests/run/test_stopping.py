@@ -138,7 +138,7 @@ def test_a_reference_that_has_moved_is_not_saved_as_the_step_before(judged, stop
 
 @pytest.mark.slow
 def test_one_ranks_error_saves_a_sharded_reference_that_any_ranks_can_load(judged, moving):
-    script, flags = moving("moves_last", "if run.evaluation_due(step)"), judged(steps=3, parallel="fsdp")
+    script, flags = moving("moves_last", "run.end_updates()"), judged(steps=3, parallel="fsdp")
     main = partial(as_main, [script, *command("grpo", **flags)[1:]])
     result = fork(main, ranks=2, env={"FAULT": "raise 3", "CALLS": "0"})
     assert result.returncode == 1 and result.stderr.count("error: The reward judge raised ConnectionError") == 1
@@ -163,7 +163,7 @@ SIGNAL_IN_STEP_2 = """
 
 
 def test_a_signal_during_sampling_saves_a_sharded_moving_reference(judged, moving):
-    script, flags = Path(moving("signals", "if run.evaluation_due(step)")), judged(steps=3, parallel="fsdp")
+    script, flags = Path(moving("signals", "run.end_updates()")), judged(steps=3, parallel="fsdp")
     script.write_text(script.read_text().replace("\n            episode.append(", SIGNAL_IN_STEP_2))
     result = fork(partial(as_main, [str(script), *command("grpo", **flags)[1:]]), ranks=2)
     assert result.returncode == 128 + signal.SIGTERM, result.stderr
