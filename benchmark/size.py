@@ -76,10 +76,11 @@ def _outline(size: str, folder: Path, frozen: bool = False, adapted: bool = Fals
         model = transformers.Qwen2ForCausalLM(source.config).requires_grad_(not frozen)
         layers = loader.decoder_layers(model)
         linear = [module for module in layers.modules() if isinstance(module, nn.Linear)]
-        lora.attach(model, source, LORA_RANK * adapted, None)
+        lora.attach(model, source, LORA_RANK if adapted else 0, None)
         patches.use_precision(model, layers, torch.bfloat16, shrink=True)
-        for layer in linear if four_bit else ():
-            layer.weight = nn.Parameter(torch.empty(layer.weight.numel() // 2, dtype=torch.uint8), False)
+        if four_bit:
+            for layer in linear:
+                layer.weight = nn.Parameter(torch.empty(layer.weight.numel() // 2, dtype=torch.uint8), False)
     return model
 
 
@@ -87,7 +88,7 @@ def _token_bytes(size: str, folder: Path, adapted: bool) -> list[float]:
     """A token's activations without and with checkpointing, and its KV cache. All three grow with the widths."""
     transformers.Qwen2ForCausalLM(_config(size, NARROWER)).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
-    settings = Settings(longest=EPISODE, precision="bfloat16", lora_rank=LORA_RANK // NARROWER * adapted)
+    settings = Settings(longest=EPISODE, precision="bfloat16", lora_rank=LORA_RANK // NARROWER if adapted else 0)
     policy = Policy(Tokenizer(Source(str(folder))), settings)
     saved = activation_bytes(policy)
     return [NARROWER * x for x in (saved, with_checkpointing(saved, policy), policy.sampler.cache_bytes)]

@@ -58,6 +58,9 @@ def check_ranges(flags: type, values: Mapping[str, Any]) -> None:
 
 @dataclass(kw_only=True)
 class Flags:
+    def __post_init__(self) -> None:
+        """Subclasses fill in defaults that depend on other flags."""
+
     def check(self) -> None:
         """Refuse values that are out of range. Subclasses also refuse invalid combinations of flags."""
         check_ranges(type(self), vars(self))

@@ -12,7 +12,7 @@ from typing import Any
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 received = 0  # the number of the first signal since `listen`
-allowed: Callable[[], bool] = bool  # whether the current step can be abandoned now; `Run.step` sets it
+allowed: Callable[[], bool] | None = None  # whether the current step can be abandoned now; None outside a step
 _anywhere = False
 _original_handlers: dict[signal.Signals, Any] = {}
 
@@ -26,7 +26,7 @@ class Interrupted(BaseException):
 
 def check() -> None:
     """Raise Interrupted if a signal has arrived. Call it only where the next collective is `ranks.gather`."""
-    if received and allowed():
+    if received and allowed and allowed():
         raise Interrupted
 
 
@@ -57,7 +57,7 @@ def _handle(announce: bool, number: int, _: object) -> None:
     if announce and not received:
         os.write(2, b"\nStopping: saving a checkpoint first.\n")  # print is not safe in a handler
     received = received or number
-    if _anywhere and allowed():
+    if _anywhere and allowed and allowed():
         _thread.start_new_thread(_signal_again, ())  # `threading` takes locks, which a handler must not
         raise Interrupted
 

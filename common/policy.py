@@ -69,8 +69,9 @@ class Policy(nn.Module):
         if self._staged:
             self._staged.forget_borrowed()
         patches.use_precision(self.model, layers, self.dtype, shrink=frozen or bool(settings.lora_rank))
-        for block in () if settings.sharded else self.blocks():
-            self.loaded(block)
+        if not settings.sharded:
+            for block in self.blocks():
+                self.loaded(block)
         patches.wrap_blocks(self.blocks(), settings.compile and self.fast, settings.activation_checkpointing)
 
     def forward(self, batch: Batch, logits: bool = False) -> Any:

@@ -169,8 +169,9 @@ def _forward(module: ModuleType, old: str, home: str, new: str) -> None:
 def _restore_names(path: str) -> None:
     """Give the module at this released path the names that have left it."""
     for (old_home, home), names in MOVED_NAMES.items():
-        for old, _, new in (name.partition("=") for name in names.split() if path == f"common.{old_home}"):
-            _forward(sys.modules[path], old, f"common.{home}", new or old)
+        if path == f"common.{old_home}":
+            for old, _, new in (name.partition("=") for name in names.split()):
+                _forward(sys.modules[path], old, f"common.{home}", new or old)
 
 
 class _Alias:

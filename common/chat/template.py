@@ -87,8 +87,10 @@ def _calls_for_results(messages: Conversation) -> Conversation:
     """Add a dummy tool call to a reply that has none, if an environment answered it with a `tool` message."""
     result = list(messages)
     for i, reply in enumerate(messages):
+        if reply["role"] != "assistant" or reply.get("tool_calls"):
+            continue
         results = []
-        for message in messages[i + 1 :] if reply["role"] == "assistant" and not reply.get("tool_calls") else ():
+        for message in messages[i + 1 :]:
             if message["role"] != "tool":
                 break
             results.append({"type": "function", "function": {"name": message.get("name", "tool"), "arguments": {}}})
@@ -230,7 +232,8 @@ class Template:
         if state == "closed":
             return answer.lstrip("\n")
         gap = "\n\n" if thinking is THINK and not closed else ""
-        return ("" if state else thinking.open + "\n") + thought + "\n" * bool(thought) + thinking.close + gap + answer
+        opening = "" if state else thinking.open + "\n"
+        return opening + (thought + "\n" if thought else "") + thinking.close + gap + answer
 
     def ending(self, context: Sequence[Message], options: Options) -> str:
         """What the template writes after the text of a plain reply."""

@@ -160,7 +160,9 @@ class Tokenizer:
 
     def checked(self, ids: list[int]) -> list[int]:
         """Refuse a token that was added to the tokenizer and not to the model."""
-        for i in ids if max(ids, default=0) >= self.vocab_size else ():
+        if max(ids, default=0) < self.vocab_size:
+            return ids
+        for i in ids:
             if i >= self.vocab_size and i not in self.placeholder_ids:
                 cause = f"the token {self.decode([i], special=True)!r} has the id {i}, but the model has only"
                 fix = "Call `resize_token_embeddings` on the model and save it, or take the token out of the text"

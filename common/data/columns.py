@@ -116,8 +116,10 @@ class Columns:
         if self.prompt == "text" and all(part and part in laid_out(cell(row, "text")) for part in parts):
             self.prompt = "instruction"  # Alpaca's `text` is the whole example, with its answer
         self.alpaca = not template and self.prompt == "instruction"
-        self.answer = answer or first_present(row, (*ANSWER_COLUMNS, *("output",) * self.alpaca))
-        self.used = [*filter(None, (self.prompt, self.answer)), *("input",) * self.alpaca]
+        self.answer = answer or first_present(row, (*ANSWER_COLUMNS, "output") if self.alpaca else ANSWER_COLUMNS)
+        self.used = [name for name in (self.prompt, self.answer) if name]
+        if self.alpaca:
+            self.used.append("input")
         self.choices = next((name for name in template_fields(template) if normal(name) in CHOICES), None)
         if not (template or self.prompt or optional):
             table = f". {NO_HEADER}" if all(isinstance(value, str) for value in row.values()) else ""
@@ -127,7 +129,8 @@ class Columns:
     def __str__(self) -> str:
         has_replies = self.prompt in ("messages", "conversations")
         gold = self.answer or ("the last assistant message" if has_replies else "no column")
-        return f"prompt from {self.template or self.prompt!r}{' and any input' * self.alpaca}, gold answer from {gold}"
+        more = " and any input" if self.alpaca else ""
+        return f"prompt from {self.template or self.prompt!r}{more}, gold answer from {gold}"
 
     @property
     def shows_answer(self) -> bool:

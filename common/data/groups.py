@@ -109,7 +109,7 @@ def load_groups(source: str, form: PromptFormat, max_new_tokens: int, held_out: 
             ]
 
     model = form.tokenizer.source
-    tally = Tally(source + " (held out)" * held_out)
+    tally = Tally(f"{source} (held out)" if held_out else source)
     ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
     used = [*COLUMNS, *(columns.used if columns else ())]
     unused = "" if ours else form.unused((prompt.columns for _, prompt in prompts.values()), used)

@@ -226,7 +226,7 @@ def load_prompts(
         fix = "Name it with --answer-column, or choose another --reward"
         cause = f"the reward needs a gold answer, and no usual column is among {brief(list(first))}"
         require(not needs_gold or columns.answer or columns.read(first)[1], f"{cause}. {fix}")
-    tally = Tally(source + " (held out)" * held_out)
+    tally = Tally(f"{source} (held out)" if held_out else source)
     no_gold = f"empty gold answer or a mark such as NaN. --answer-column can name another of {brief(list(first))}"
 
     def read() -> Iterator[tuple[str, Prompt]]:

@@ -94,7 +94,7 @@ def load_beside(source: Source, kind: Any, **options: Any) -> Any:
 
 
 def require_loaded(source: Source, missing: Collection[str]) -> None:
-    names = ", ".join(sorted(missing)[:3]) + ", ..." * (len(missing) > 3)
+    names = ", ".join(sorted(missing)[:3]) + (", ..." if len(missing) > 3 else "")
     fix = "If its weights' names have a wrapper's prefix, such as _orig_mod., save them without it."
     require(not missing, f"{source.name} lacks {len(missing)} of its weights, which would be random: {names} {fix}")
 

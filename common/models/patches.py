@@ -42,9 +42,11 @@ def use_precision(model: PreTrainedModel, layers: nn.Module, dtype: torch.dtype,
     for module in model.modules():
         if type(module).__name__ == "Linear4bit":  # its output has the type of its input
             module.register_forward_pre_hook(_cast_input)
+    if not shrink:
+        return
     head = model.get_output_embeddings()
     untied = [head] if head.weight is not model.get_input_embeddings().weight else []
-    for module in (*layers.modules(), *untied) if shrink else ():
+    for module in (*layers.modules(), *untied):
         plain = type(module).__name__ in ("Linear", "FastLinear")
         for weight in module.parameters(recurse=False):
             experts = weight.ndim == 3 and hasattr(module, "num_experts")
@@ -58,7 +60,9 @@ class _Wrapped(partial):
 
 def wrap_blocks(blocks: Iterable[nn.Module], compiled: bool, checkpointed: bool) -> None:
     """`--compile` and `--activation-checkpointing`."""
-    for block in blocks if compiled or checkpointed else ():
+    if not (compiled or checkpointed):
+        return
+    for block in blocks:
         forward: Any = type(block).forward
         if compiled:
             forward = torch.compile(forward, dynamic=True)

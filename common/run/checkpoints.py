@@ -166,8 +166,9 @@ def save(
         "carried": plain,
     }
     with files.writing(folder):
-        for leftover in root.glob(".*.partial") if ranks.rank() == 0 else ():
-            shutil.rmtree(leftover)
+        if ranks.rank() == 0:
+            for leftover in root.glob(".*.partial"):
+                shutil.rmtree(leftover)
         ranks.barrier()
         with warnings.catch_warnings(action="ignore"):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(draft))

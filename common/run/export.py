@@ -139,7 +139,9 @@ def _add_stop_tokens(policy: Policy, path: Path) -> None:
 
 def sample_weights(weights: Sequence[Tensor]) -> Tensor:
     """A strided sample of about a million weight values, always from the same positions."""
-    stride = sum(weight.numel() for weight in weights) // 2**20 | 1
+    stride = sum(weight.numel() for weight in weights) // 2**20
+    if stride % 2 == 0:
+        stride += 1  # most widths are even, so an even stride would skip whole columns
     return torch.cat([local_values(weight)[::stride].cpu().double() for weight in weights])
 
 

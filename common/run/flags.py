@@ -36,7 +36,7 @@ class RunFlags(Flags):
             with suppress(OSError, ValueError, TypeError, AttributeError):  # `Run` reports a config.json that is broken
                 earlier = json.loads(Path(f"{self.output_dir}/config.json").expanduser().read_text())
                 self.lora_targets: tuple[str, ...] = tuple(earlier.get("lora_targets", ALL_LINEAR))
-        getattr(super(), "__post_init__", bool)()  # the next base class's, if it has one
+        super().__post_init__()
 
     def check(self) -> None:
         super().check()

@@ -127,9 +127,23 @@ class Run:
     def from_flags(cls, script_file: str, args: RunFlags, *, steps: int) -> Self:
         """A run that is named after the script's `__file__`, and keeps a copy of it."""
         flags, script = asdict(args), Path(script_file)
-        options = {name: flags[name] for name in Run.__init__.__kwdefaults__ or () if name in flags}
-        origin = Origin(script.read_bytes(), fixed_flags(type(args)))
-        return cls(script.stem, flags, output_dir=args.output_dir, steps=steps, run_origin=origin, **options)
+        return cls(
+            script.stem,
+            flags,
+            output_dir=args.output_dir,
+            steps=steps,
+            resume=args.resume,
+            save_every=args.save_every,
+            keep_checkpoints=args.keep_checkpoints,
+            eval_every=args.eval_every,
+            save_rollouts=flags.get("save_rollouts", False),  # an offline script has none
+            profile=args.profile,
+            track=args.track,
+            export_every=args.export_every,
+            export_dtype=args.export_dtype,
+            merge_lora=args.merge_lora,
+            run_origin=Origin(script.read_bytes(), fixed_flags(type(args))),
+        )
 
     def _holds_earlier_run(self) -> bool:
         """Whether the folder holds an earlier run. Raises if it does and --resume is not set."""
@@ -304,7 +318,7 @@ class Run:
                 except (Interrupted, UserCodeError) as error:
                     cut = error
                 finally:
-                    interrupts.allowed = bool
+                    interrupts.allowed = None
                 if meter.episodes:
                     meter.values.setdefault("time/step", now() - start - meter.values.get("time/eval", 0))
             if cut and not getattr(cut, "shared", False):
@@ -380,12 +394,11 @@ class Run:
             if profiler:
                 profiler.export_chrome_trace(str(self.folder / f"trace-rank{ranks.rank()}.json"))
             if self.logs and (step or meter.held_out):
-                for name, episodes in (
-                    ("rollouts.jsonl", step and meter.episodes),
-                    ("eval_rollouts.jsonl", meter.held_out),
-                ):
-                    if self.save_rollouts and episodes:
-                        self.logs.write_rollouts(step, episodes, self.policy.tokenizer.fingerprint, name)
+                if self.save_rollouts and step and meter.episodes:
+                    self.logs.write_rollouts(step, meter.episodes, self.policy.tokenizer.fingerprint)
+                if self.save_rollouts and meter.held_out:
+                    tokenizer = self.policy.tokenizer.fingerprint
+                    self.logs.write_rollouts(step, meter.held_out, tokenizer, "eval_rollouts.jsonl")
                 self.logs.write(step, metrics, meter.episodes, meter.held_out)
                 if step >= self._first:
                     self._stalls.add_step(meter.episodes, idle=meter.idle or metrics.get("grad_norm") == 0)

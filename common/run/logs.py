@@ -163,10 +163,11 @@ class Logs:
         whole = {"step": step} | row
         with (self.folder / "metrics.jsonl").open("ab") as file:
             # If a resume repeats an interrupted evaluation, merge its metrics into that step's existing line.
-            for line in self._lines()[-1:] if step == self.start else ():
-                if (earlier := json.loads(line))["step"] == step:
+            if step == self.start and (lines := self._lines()):
+                earlier = json.loads(lines[-1])
+                if earlier["step"] == step:
                     whole = earlier | whole
-                    file.truncate(file.tell() - len(line))
+                    file.truncate(file.tell() - len(lines[-1]))
             file.write(_json_line(whole))
         known = {name: value for name, value in row.items() if value is not None}
         texts = {tag: _samples(shown) for tag, shown in (("samples", episodes), ("eval/samples", held_out)) if shown}

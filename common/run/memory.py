@@ -61,22 +61,29 @@ def needs(
     reward_bytes: float = 0,
 ) -> Needs:
     """With AdamW. `shards` is None under DDP. The models may be on the meta device."""
-    share, trained = 0 if offload else 1 / (shards or 1), [w for w in model.parameters() if w.requires_grad]
+    share = 0 if offload else 1 / (shards or 1)  # of each tensor, on this device
+    trained = [w for w in model.parameters() if w.requires_grad]
     in_buckets = shards is None and world > 1  # DDP keeps its gradients; otherwise they are freed for sampling
-    weights, gradients = share * _bytes(model.parameters()), share * _bytes(trained) * (trains or in_buckets)
-    optimizer = 2 * gradients * trains
+    weights = share * _bytes(model.parameters())
+    gradients = share * _bytes(trained) if trains or in_buckets else 0
+    optimizer = 2 * gradients if trains else 0
     others = share * _bytes(w for other in frozen for w in other.parameters()) + reward_bytes
     copied = [w for w in model.parameters() if not is_quantised(w) and (share < 1 or w.dtype != dtype)]
-    copy = sum(w.numel() for w in copied) * dtype.itemsize * samples
-    # Training also holds the largest weight's new gradient, and weights in the compute type: FSDP's gathered
-    # embeddings and output layer, or else autocast's copies of all trained matrices.
-    largest = max(w.numel() for w in model.parameters())
-    cast = 2 * largest if shards else sum(w.numel() for w in trained) * (dtype != torch.float32)
-    temporary = (cast * dtype.itemsize + max((w.nbytes for w in trained), default=0)) * trains
+    copy = sum(w.numel() for w in copied) * dtype.itemsize if samples else 0
+
+    # Training also holds the largest weight's new gradient, and weights in the compute type.
+    temporary = 0
+    if trains:
+        temporary = max((w.nbytes for w in trained), default=0)
+        if shards:  # FSDP's gathered embeddings and output layer
+            temporary += 2 * max(w.numel() for w in model.parameters()) * dtype.itemsize
+        elif dtype != torch.float32:  # autocast's copies of all trained matrices
+            temporary += sum(w.numel() for w in trained) * dtype.itemsize
+
     held = weights + optimizer + others
-    return Needs(
-        weights, gradients, optimizer, others, copy, held + gradients + temporary, held + gradients * in_buckets + copy
-    )
+    training = held + gradients + temporary
+    sampling = held + copy + (gradients if in_buckets else 0)
+    return Needs(weights, gradients, optimizer, others, copy, training, sampling)
 
 
 def activation_bytes(policy: Policy) -> float:
