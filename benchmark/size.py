@@ -101,13 +101,14 @@ def memory_table(folder: Path) -> list[list[str]]:
         references = [] if adapted else [_outline(size, folder, frozen=True)]
         model = _outline(size, folder, adapted=adapted, four_bit=four_bit)
         need = needs(model, references, torch.bfloat16, samples=True, **where)
+        held = f"holds {need.peak / GIB:.1f} GiB"
         plain, checkpointed, cached = token_bytes(size, adapted)
         for (card, room), (mark, per_token) in product(CARDS.items(), {"": plain, "\\*": checkpointed}.items()):
             batch, kept = tokens_that_fit(need, per_token, room), (USABLE * room - need.sampling) / cached
             if min(batch, kept) >= EPISODE:
                 batch = min(batch - batch % TOKEN_STEP, DEFAULT_ROOM["cuda"])
-                return f"**{card} GB**{mark}: {need.peak / GIB:.1f}, {batch}, {kept / 1000:,.0f}k"
-        return f"neither: {need.peak / GIB:.1f}"
+                return f"**{card} GB**{mark}<br>{held}<br>batch {batch:,}<br>cache {kept / 1000:,.0f}k"
+        return f"Neither card<br>{held}"
 
     return [[size, *(cell(size, **setup) for setup in SETUPS.values())] for size in SIZES]
 

@@ -108,7 +108,7 @@ def test_the_manuals_table_is_the_functions(tmp_path, monkeypatch):
     (row,) = size.memory_table(tmp_path)
     assert " | ".join(row) in (size.ROOT / "docs/scaling.md").read_text()
     policy, reference, temporary = 494e6 * 16, 358e6 * 2 + 136e6 * 4, 494e6 * 2 + 136e6 * 4
-    assert float(re.search(r": ([\d.]+)", row[1])[1]) == pytest.approx(
+    assert float(re.search(r"holds ([\d.]+)", row[1])[1]) == pytest.approx(
         (policy + reference + temporary) / 2**30, abs=0.1
     )
 
