@@ -82,7 +82,9 @@ def rloo(groups: list[Row], flags: Row) -> Any:
     for group in groups:
         pairs = [(r, s) for r, s in zip(group["rewards"], group["samples"], strict=True) if r is not None]
         totals = [reward - flags["kl_coef"] * (s["logp"] - s["ref"]).sum().item() for reward, s in pairs]
-        for i, (_, sample) in enumerate(pairs if len(pairs) > 1 else []):
+        if len(pairs) < 2:
+            continue
+        for i, (_, sample) in enumerate(pairs):
             losses.append(-(totals[i] - statistics.mean(totals[:i] + totals[i + 1 :])) * sample["logp"].sum())
     return sum(losses) / sum(len(group["rewards"]) for group in groups)
 

@@ -166,14 +166,15 @@ def plan(episodes: Sequence[Episode], budget: int, ranks: int, packed: bool, enc
     batches = _fill(queue, prices, budget, math.inf)
     count = math.ceil(len(batches) / ranks) * ranks
     # Ranks wait for one another, so bisect for the lowest limit on cost that needs no more micro-batches.
-    low, high = 0.0, max(batches)[0]
-    for _ in range(10 if ranks > 1 else 0):
-        middle = (low + high) / 2
-        trial = _fill(queue, prices, budget, middle)
-        if len(trial) <= count:
-            batches, high = trial, middle
-        else:
-            low = middle
+    if ranks > 1:
+        low, high = 0.0, max(batches)[0]
+        for _ in range(10):
+            middle = (low + high) / 2
+            trial = _fill(queue, prices, budget, middle)
+            if len(trial) <= count:
+                batches, high = trial, middle
+            else:
+                low = middle
     # Costliest first: batches that run side by side are alike, and later ones reuse the first one's memory.
     parts = [queue.order[first:stop] for _, first, stop in sorted(batches, reverse=True)]
     return parts + [[]] * (count - len(parts))
