@@ -26,7 +26,10 @@ def arm(name: str, task: str, groups: str, training: str, evaluation: str) -> li
     score = f"-m benchmark.evaluate {task} {evaluation} --seed $seed --output-dir $run"
     training += " --eval-prompts 1 --seed $seed"  # `score` replaces a script's own evaluation
     if name == "gpo":  # on the same prompts and as many completions as the others get, all from the starting model
-        saving = "--learning-rate 0 --kl-coef 0 --export-every 0 --save-rollouts --output-dir $run/samples"
+        # This run only samples. --mask-truncated spares it most backward passes.
+        saving = (
+            "--learning-rate 0 --kl-coef 0 --mask-truncated --export-every 0 --save-rollouts --output-dir $run/samples"
+        )
         model = re.findall(r"--model \S+", task)[0]
         offline = f"gpo.py {model} --dataset $run/samples/rollouts.jsonl {training} --output-dir $run"
         return [f"grpo.py {task} {groups} {training} {saving}", offline, score]
@@ -41,7 +44,7 @@ def parity(name: str, rate: str = "2e-4") -> list[str]:
         name,
         "--model $start --dataset $start/train.jsonl --reward examples/parity.py:last_word --max-new-tokens 20",
         "--group-size 8",
-        f"--steps 40 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0 --export-every 5",
+        f"--steps 40 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0 --export-every 8",
         "--eval-dataset $start/test.jsonl --eval-samples 4 --also-greedy --reference $start",
     )
 
@@ -53,7 +56,7 @@ def sentiment(name: str, more: str = "") -> list[str]:
         name,
         "--model distilbert/distilgpt2 --dataset sentiment",
         f"--group-size 4 {more}",
-        f"--steps 16 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 4",
+        f"--steps 12 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 4",
         "--reference distilbert/distilgpt2 --judge openai-community/gpt2",
     )
 
@@ -122,7 +125,7 @@ EXPERIMENTS = {
         also_against="minutes",
     ),
     "defaults": Experiment(
-        {name: alone(f"{name}.py") for name in SCRIPTS}, {REWARD: "Reward", "eval/ranking_accuracy": "Ranking accuracy"}
+        {name: alone(f"{name}.py") for name in SCRIPTS}, {REWARD: "Reward", "eval/truncated": "Truncated"}
     ),
     "untrained": Experiment(
         {"sampled": alone(UNTRAINED), "greedy": alone(f"{UNTRAINED} --eval-greedy")},
