@@ -28,7 +28,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @dataclass
 class Args:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a name on the Hugging Face hub, or a folder
-    dataset: Path | None = None  # JSON lines with a "prompt" and an "answer"; by default, arithmetic
+    dataset: Path | None = None  # JSON lines only, each with a "prompt" and an "answer"; by default, arithmetic
     steps: int = 10  # rollouts in the whole run
     prompts_per_step: int = 4  # P
     group_size: int = 8  # G
@@ -42,9 +42,14 @@ class Args:
 
 
 def load_rows(dataset: Path | None) -> list[dict[str, str]]:
-    if dataset:
-        return [json.loads(line) for line in dataset.read_text().splitlines()]
-    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(20) for b in range(20)]
+    if not dataset:
+        return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(20) for b in range(20)]
+    rows = [json.loads(line) for line in dataset.read_text("utf-8-sig").split("\n") if line.strip()]
+    for row in rows:
+        row["answer"] = str(row["answer"])  # it may be a JSON number
+        if not reward(row["answer"], row["answer"], finished=True):
+            raise SystemExit(f"`reward` can never pay the answer {row['answer']!r}. Change the data, or `reward`.")
+    return rows
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
@@ -62,26 +67,28 @@ def pad(sequences: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def sample(policy: PreTrainedModel, prompts: list[list[int]], eos: int, max_new_tokens: int) -> list[list[int]]:
-    """One completion for each prompt, token by token. A completion that finishes ends with the `eos` token."""
+def sample(policy: PreTrainedModel, prompts: list[list[int]], eos: Tensor, max_new_tokens: int) -> list[list[int]]:
+    """One completion for each prompt, token by token. A completion that finishes ends with a token from `eos`."""
     ids, attention_mask = pad(prompts, "left")  # [B, S] padded on the left, so all prompts end in the last column
     positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)  # [B, S] padding takes up no position
     # The model stores each token's keys and values in this KV cache. The argument's name depends on the version.
     name = "cache" if "cache" in inspect.signature(policy.forward).parameters else "past_key_values"
     inputs = {name: DynamicCache(config=policy.config), "use_cache": True, "logits_to_keep": 1}
     drawn = ids.new_empty(len(prompts), 0)  # [B, 0] the tokens sampled so far; it grows to [B, T]
-    while drawn.shape[1] < max_new_tokens and not (drawn == eos).any(dim=1).all():
+    while drawn.shape[1] < max_new_tokens and not torch.isin(drawn, eos).any(dim=1).all():
         logits = policy(ids, attention_mask=attention_mask, position_ids=positions, **inputs).logits[:, -1]
         ids = torch.multinomial(logits.softmax(dim=1), 1)  # [B, 1] the next input: the cache has all earlier tokens
         drawn = torch.cat([drawn, ids], dim=1)
         attention_mask = torch.cat([attention_mask, torch.ones_like(ids, dtype=torch.bool)], dim=1)
         positions = positions[:, -1:] + 1  # [B, 1]
-    return [row[: row.index(eos) + 1] if eos in row else row for row in drawn.tolist()]  # drop what follows `eos`
+    stops = torch.isin(drawn, eos).long()  # [B, T]
+    keep = stops.cumsum(dim=1) - stops == 0  # drop what follows the first stop token
+    return [row[mask].tolist() for row, mask in zip(drawn, keep, strict=True)]
 
 
 def reward(text: str, answer: str, finished: bool) -> float:
     """1 if the completion finished and its last number or word is the answer, and 0 if not."""
-    return float(finished and re.findall(r"-?\d+|[A-Za-z]+", text)[-1:] == [answer])
+    return float(finished and re.findall(r"-?\d+(?:[.,/]\d+)*|[A-Za-z]+", text)[-1:] == [answer])
 
 
 def log_probs(model: PreTrainedModel, prompts: list[list[int]], completions: list[list[int]]) -> Tensor:
@@ -115,15 +122,20 @@ def grpo_loss(logp: Tensor, old_logp: Tensor, ref_logp: Tensor, advantage: Tenso
 
 
 def main(args: Args) -> None:
+    if args.group_size < 2:
+        raise SystemExit("--group-size must be at least 2: the group is the baseline.")
     random.seed(args.seed)
     torch.manual_seed(args.seed)
     dataset = load_rows(args.dataset)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    eos = tokenizer.eos_token_id
     # Eval mode turns dropout off. With dropout, the ratio would differ from 1 before any update.
     policy = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE).eval()
     reference = copy.deepcopy(policy)  # the starting model, which is never trained
     optimizer = torch.optim.Adam(policy.parameters(), lr=args.learning_rate, fused=True)
+    # Some chat models, such as Gemma, end their turn with another token than the tokenizer's EOS.
+    declared = policy.generation_config.eos_token_id or tokenizer.eos_token_id  # one id, or a list of them
+    eos = torch.tensor(declared, device=DEVICE).view(-1)
+    eos = torch.cat([eos, eos.new_tensor([tokenizer.eos_token_id])])
 
     for step in range(1, args.steps + 1):
         # 1. Rollout: sample G completions for each of P prompts, and score them.
@@ -131,7 +143,7 @@ def main(args: Args) -> None:
         prompts = [encode(tokenizer, row["prompt"]) for row in rows]
         completions = sample(policy, prompts, eos, args.max_new_tokens)
         texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
-        scores = [reward(texts[i], row["answer"], eos in completions[i]) for i, row in enumerate(rows)]
+        scores = [reward(texts[i], row["answer"], completions[i][-1] in eos) for i, row in enumerate(rows)]
 
         # 2. Prepare: compute everything that stays fixed during the update.
         rewards = torch.tensor(scores, device=DEVICE).view(-1, args.group_size)  # [P, G]

@@ -4,6 +4,7 @@ import ast
 import copy
 import importlib
 import inspect
+import json
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import ppo
 from benchmark.runs import metrics, train
-from examples import minimal_grpo, minimal_ppo
+from examples import minimal_grpo, minimal_ppo, toy
 
 MINIMAL = {"grpo": minimal_grpo, "ppo": minimal_ppo}
 both = pytest.mark.parametrize("script", MINIMAL)
@@ -121,6 +122,8 @@ def test_the_two_files_share_their_rollout(name):
         ("-12", "12", True, 0),
         ("12 or 13", "12", True, 0),
         ("", "12", True, 0),
+        ("3.5", "5", True, 0),
+        ("It is 3.5.", "3.5", True, 1),
         ("0110odd", "odd", True, 1),
         ("0110even", "odd", True, 0),
     ],
@@ -139,7 +142,7 @@ def test_a_run_prints_a_line_for_each_step(model, data, capsys, script, source):
     assert all(("add " if dataset else "What is ") in line and "kl    nan" not in line for line in lines)
 
 
-@pytest.mark.parametrize(("script", "most_lines"), [("grpo", 170), ("ppo", 220)])
+@pytest.mark.parametrize(("script", "most_lines"), [("grpo", 175), ("ppo", 225)])
 def test_a_file_is_short_and_imports_nothing_of_ours(script, most_lines):
     source = inspect.getsource(MINIMAL[script])
     assert len(source.splitlines()) <= most_lines
@@ -147,3 +150,29 @@ def test_a_file_is_short_and_imports_nothing_of_ours(script, most_lines):
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
     assert {module.split(".")[0] for module in modules} - sys.stdlib_module_names == {"torch", "transformers", "tyro"}
+
+
+@pytest.fixture(scope="module")
+def says_seven(tmp_path_factory):
+    """A model that ends its turn with another token than its tokenizer's EOS, and would then go on."""
+    folder, tokenizer = tmp_path_factory.mktemp("seven"), toy.make_tokenizer(["7", "?"], "{{ messages[-1].content }}")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+    toy.pretrain(folder, tokenizer, lambda: [("?", False), ("7<turn>" + "?" * 12, True)], 40)
+    settings = {"eos_token_id": tokenizer.convert_tokens_to_ids([toy.END, "<turn>"])}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+@both
+def test_a_numeric_answer_and_a_turn_token_are_paid_from_a_file_with_a_bom(says_seven, tmp_path, capsys, script):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "?", "answer": 7}\n\n', "utf-8-sig")
+    MINIMAL[script].main(MINIMAL[script].Args(model=says_seven, dataset=tmp_path / "rows.jsonl", steps=1))
+    assert float(capsys.readouterr().out.partition("reward")[2].split()[0]) > 0.8
+
+
+def test_what_could_only_fail_is_refused(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "?", "answer": "New York"}')
+    with pytest.raises(SystemExit, match="can never pay the answer 'New York'"):
+        minimal_grpo.load_rows(tmp_path / "rows.jsonl")
+    with pytest.raises(SystemExit, match="--group-size must be at least 2"):
+        minimal_grpo.main(minimal_grpo.Args(group_size=1))
