@@ -7,10 +7,12 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import torch
 import tyro
+from processes import as_main, fork
 from support import ROOT, SCRIPTS, command, execute, torchrun
 from torch.distributed.run import get_args_parser
 
@@ -77,7 +79,7 @@ def test_the_gsm8k_recipe_logs_both_accuracies(model, tmp_path, script, words):
 
 
 def test_the_picture_task_trains(small, tmp_path):
-    assert execute([sys.executable, ROOT / "examples/pictures.py", tmp_path]).returncode == 0
+    assert fork(partial(as_main, [f"{ROOT}/examples/pictures.py", str(tmp_path)])).returncode == 0
     folder = train("grpo", **small("grpo", "idefics3", dataset=str(tmp_path / "test.jsonl"), steps=1))
     assert metrics(folder)[0]["grad_norm"] > 0
 

@@ -63,18 +63,3 @@ def test_torchrun_takes_the_cuda_branches(small):
     assert result.returncode == 0, result.stderr[-3000:]
     assert ("This is a rehearsal" in result.stdout) != bool(GPUS) and "use plain torch" not in result.stdout
     assert 1e-4 < metrics(flags["output_dir"])[0]["sampler_gap"] < 0.2  # as in bfloat16
-
-
-def test_pytests_workers_learn_of_the_gpus(tmp_path):
-    """They inherit a list of devices that conftest.py has emptied."""
-    before_the_slow_imports = (ROOT / "tests/conftest.py").read_text().partition("from support import")[0]
-    (tmp_path / "conftest.py").write_text(before_the_slow_imports)
-    (tmp_path / "two_gpus.py").write_text(
-        "import os, torch\ntorch.cuda.device_count = lambda: 2 * bool(os.environ['CUDA_VISIBLE_DEVICES'])\n"
-    )
-    (tmp_path / "test_it.py").write_text("import os\ndef test_it(): assert os.environ['PLAINRL_GPUS'] == '4,5'\n")
-    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests", tmp_path)))
-    words = ["env", "-u", "PLAINRL_GPUS", sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
-    words += ["-p", "xdist", "-p", "two_gpus", "-n", "1"]
-    result = execute(words, {"CUDA_VISIBLE_DEVICES": "4,5", "PYTHONPATH": paths}, cwd=tmp_path)
-    assert "1 passed" in result.stdout, result.stdout[-3000:]

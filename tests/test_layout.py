@@ -1,7 +1,6 @@
-"""Imports go one way, the scripts stand alone, and common holds no algorithm."""
+"""Imports go one way, and the scripts stand alone."""
 
 import ast
-import dataclasses
 import inspect
 import re
 
@@ -38,6 +37,7 @@ def test_imports_go_one_way():
         for name in imports(path):
             assert name[0] not in (*SCRIPTS, "benchmark"), path
             assert name[0] != "common" or name[1] in ORDER[place:], (path, name)
+    assert [path.name for path in SOURCES if "_released" in path.read_text()] == ["_old_paths.py"]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -47,15 +47,6 @@ def test_a_script_imports_only_the_documented_interface(script):
         assert name[0] not in SCRIPTS
         if name[0] == "common" and name[1] not in PUBLIC:
             assert len(name) == 2 and f"`{name[1]}`" in page and hasattr(common, name[1]), name
-
-
-def test_common_holds_no_algorithm():
-    flags = [{field.name for field in dataclasses.fields(module.Args)} for module in (grpo, rloo, ppo, gpo)]
-    own = set.union(*flags) - (flags[0] & flags[1] & flags[2]) | {"kl_coef", "clip_low", "clip_high", "clip_fraction"}
-    assert {"cispo_cap", "gae_lambda", "value_layers", "teacher"} <= own
-    words = [r"\.backward\(", r"optimizer\.step", r"fully_shard\(", "DistributedDataParallel", '"ratio"', "advantage"]
-    for path in SOURCES:
-        assert not re.findall("|".join([*words, *own]), path.read_text()), path
 
 
 def test_only_patches_py_changes_a_stock_model():

@@ -55,7 +55,11 @@ def test_all_weights_train_on_the_listed_path_and_are_exported_whole(sharded, na
     assert {file.name for file in source.iterdir()} <= {file.name for file in export.iterdir()}
 
 
-@pytest.mark.parametrize("name", TABLE)
+# These are dense decoders with the linear layers of Llama, which is all that an adapter sees of them.
+LIKE_LLAMA = {"qwen2", "qwen3", "olmo3", "window", "smollm3"}
+
+
+@pytest.mark.parametrize("name", [name for name in TABLE if name not in LIKE_LLAMA])
 def test_the_default_adapter_trains_and_spares_experts_and_routers(small, name):
     flags = small("grpo", name, lora_rank=2, **SHORT)
     adapted = weights(train("grpo", **flags), 2)

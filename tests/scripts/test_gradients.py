@@ -22,7 +22,9 @@ def check(script, flags):
 
 
 # RLOO asks the same of a model as GRPO. PPO also asks for hidden states, and GPO has stored tokens in place of samples.
-ARCHITECTURES = [("grpo", name) for name in FAST + PADDED]
+# test_families.py has GRPO on the families that the manual lists.
+ARCHITECTURES = [("grpo", name) for name in ("llama", "gpt2", "gemma2", "phi", "granite", "mixtral")]
+ARCHITECTURES += [("grpo", name) for name in ("bloom", "idefics3", "qwen2_vl")]
 ARCHITECTURES += [("ppo", name) for name in ("llama", "gpt2", *PADDED)]  # the fast path has the hidden states anyway
 ARCHITECTURES += [("rloo", "llama"), ("rloo", "bloom"), *(("gpo", name) for name in ("llama", *PADDED[-4:]))]
 
@@ -40,12 +42,12 @@ def test_architectures(small, capsys, script, name):
         assert max(first["sampler_gap"], second["sampler_gap"]) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"fast_path": False}, {"lora_rank": 2}, {"activation_checkpointing": True}, {"kl_coef": 0.0}, {"turns": True}],
-    ids=lambda options: next(iter(options)),
-)
-@pytest.mark.parametrize("script", SCRIPTS)
+# Each option meets PPO, whose policy differs, and one of the others. test_ranks.py has more pairings.
+OPTIONS = [("grpo", {"fast_path": False}), ("rloo", {"lora_rank": 2}), ("gpo", {"activation_checkpointing": True})]
+OPTIONS += [("gpo", {"kl_coef": 0.0}), ("grpo", {"turns": True})]
+
+
+@pytest.mark.parametrize(("script", "options"), OPTIONS + [("ppo", options) for _, options in OPTIONS], ids=str)
 def test_options(small, script, options):
     check(script, small(script, **options))
 
