@@ -1,6 +1,6 @@
 import gc
 import os
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -107,3 +107,9 @@ def small(model, data, tmp_path_factory):
         return values | more
 
     return make
+
+
+@pytest.fixture(scope="session")
+def light(small):
+    """The same flags for a test that reads no earlier checkpoint."""
+    return partial(small, save_every=0)

@@ -78,9 +78,9 @@ def test_the_gsm8k_recipe_logs_both_accuracies(model, tmp_path, script, words):
     assert {"eval/reward/strict_answer/mean", "eval/reward/answer/mean"} <= metrics(tmp_path / "run")[-1].keys()
 
 
-def test_the_picture_task_trains(small, tmp_path):
+def test_the_picture_task_trains(light, tmp_path):
     assert fork(partial(as_main, [f"{ROOT}/examples/pictures.py", str(tmp_path)])).returncode == 0
-    folder = train("grpo", **small("grpo", "idefics3", dataset=str(tmp_path / "test.jsonl"), steps=1))
+    folder = train("grpo", **light("grpo", "idefics3", dataset=str(tmp_path / "test.jsonl"), steps=1))
     assert metrics(folder)[0]["grad_norm"] > 0
 
 
@@ -94,7 +94,7 @@ def test_the_walk_through_a_step_shows_what_the_code_gives(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_wheel_runs_from_another_folder(small, tmp_path):
+def test_a_wheel_runs_from_another_folder(light, tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
     )
@@ -107,7 +107,7 @@ def test_a_wheel_runs_from_another_folder(small, tmp_path):
         for root in (tmp_path / "site", ROOT)
     )
     assert installed == own
-    flags = small("grpo", steps=1)
+    flags = light("grpo", steps=1)
     del flags["output_dir"]
     (tmp_path / "common.py").write_text(
         "raise SystemExit('the wrong common')"

@@ -56,8 +56,8 @@ def test_a_stage_that_runs_out_of_time_fails_and_the_next_still_runs(tmp_path, c
     ]
 
 
-def test_torchrun_takes_the_cuda_branches(small):
-    flags = small("grpo", steps=1, precision="auto", kl_coef=0.0, prompts_per_step=2, max_new_tokens=4)
+def test_torchrun_takes_the_cuda_branches(light):
+    flags = light("grpo", steps=1, precision="auto", kl_coef=0.0, prompts_per_step=2, max_new_tokens=4)
     env = ON_GPU | {"PLAINRL_REHEARSAL": "0" if GPUS else "1"}
     result = execute([*torchrun(1), *command("grpo", **flags)], env)
     assert result.returncode == 0, result.stderr[-3000:]

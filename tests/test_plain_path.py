@@ -41,7 +41,7 @@ def only_stock_code(words):
     assert not [name for name in sys.modules if name.startswith(("common.fast", "common._released"))]
 
 
-def test_no_fast_path_runs_stock_modules_and_imports_neither_fast_nor_released_code(small):
-    words = command("grpo", **small("grpo", steps=1, fast_path=False, top_p=0.9))
+def test_no_fast_path_runs_stock_modules_and_imports_neither_fast_nor_released_code(light):
+    words = command("grpo", **light("grpo", steps=1, fast_path=False, top_p=0.9))
     result = fork(partial(import_from, ROOT), partial(only_stock_code, words))
     assert result.returncode == 0, result.stderr[-3000:]

@@ -53,8 +53,8 @@ def test_every_name_and_argument_is_where_it_was(pinned):
         assert all("=" in word for word in set(now) - set(released)), name
 
 
-def test_live_objects_have_every_attribute_that_a_release_gave_them(small):
-    check = partial(has_every_member, small("grpo", steps=1), small("gpo", steps=1))
+def test_live_objects_have_every_attribute_that_a_release_gave_them(light):
+    check = partial(has_every_member, light("grpo", steps=1), light("gpo", steps=1))
     result = in_process(partial(import_from, ROOT), check)
     assert result.returncode == 0, result.stderr[-3000:]
 
@@ -164,15 +164,15 @@ def test_a_released_script_makes_the_same_run_as_todays_and_can_hand_it_over(sma
     assert_same_run(train(script, **flags, resume=True), todays, 2, but)
 
 
-def test_a_released_script_reports_the_same_when_it_trains_on_nothing(small, capsys):
+def test_a_released_script_reports_the_same_when_it_trains_on_nothing(light, capsys):
     options = {"reward": function("constant"), "kl_coef": 0.0}
-    fork = train("released.grpo", **small("grpo", **options))
+    fork = train("released.grpo", **light("grpo", **options))
     assert "no learning signal" in capsys.readouterr().out
-    assert_same_run(fork, train("grpo", **small("grpo", **options)), 2, but="entropy")
+    assert_same_run(fork, train("grpo", **light("grpo", **options)), 2, but="entropy")
 
 
 @pytest.mark.parametrize("options", [{}, {"fast_path": False, "turns": True, "lora_rank": 2}], ids=["fast", "plain"])
-def test_a_fork_of_the_second_release_makes_the_same_run_as_today(small, data, model, options):
+def test_a_fork_of_the_second_release_makes_the_same_run_as_today(light, data, model, options):
     options = options | OPTIONS["grpo"] | {"eval_dataset": data["text"], "teacher": model("qwen3"), "tis_cap": 2.0}
-    fork, todays = (train(script, **small("grpo", **options)) for script in ("released.second.grpo", "grpo"))
+    fork, todays = (train(script, **light("grpo", **options)) for script in ("released.second.grpo", "grpo"))
     assert_same_run(fork, todays, 2, but="entropy")

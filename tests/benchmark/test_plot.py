@@ -35,12 +35,12 @@ def test_runs_that_differ_only_in_their_seed_are_one_line_of_a_plot(small, tmp_p
         plot.main(plot.Args((tmp_path,)))
 
 
-def test_an_edit_to_the_reward_or_the_data_makes_another_line(small, data, tmp_path):
+def test_an_edit_to_the_reward_or_the_data_makes_another_line(light, data, tmp_path):
     reward, rows = tmp_path / "mine.py", shutil.copy(data["text"], tmp_path / "rows.jsonl")
     reward.write_text("def score(completions, **_):\n    return [len(text) for text in completions]\n")
 
     def run(seed):
-        return train("grpo", **small("grpo", reward=f"{reward}:score", dataset=str(rows), steps=1, seed=seed))
+        return train("grpo", **light("grpo", reward=f"{reward}:score", dataset=str(rows), steps=1, seed=seed))
 
     folders = [run(0), run(1)]
     reward.write_text(reward.read_text().replace("len(text)", "-len(text)"))

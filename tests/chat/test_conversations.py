@@ -194,8 +194,8 @@ def test_built_in_rewards_read_the_tags_and_only_the_final_answer(
     assert not prefill or "\\boxed" in prefill or tokenizer.decode(episode.sequence).count("<think>") == 1
 
 
-def test_the_export_stops_where_training_did(small, family):
-    run = train("grpo", **small("grpo", model=family("qwen2_5_base"), steps=1, prompts_per_step=1, kl_coef=0.0))
+def test_the_export_stops_where_training_did(light, family):
+    run = train("grpo", **light("grpo", model=family("qwen2_5_base"), steps=1, prompts_per_step=1, kl_coef=0.0))
     stops = transformers.AutoModelForCausalLM.from_pretrained(run / "model").generation_config.eos_token_id
     assert transformers.AutoTokenizer.from_pretrained(run / "model").decode(stops) == "</s><|im_end|>"
 

@@ -196,22 +196,22 @@ def test_a_stored_tool_call_is_trained_and_its_result_is_not(load):
 
 
 @pytest.mark.parametrize("options", [{}, {"turns": True}, {"name": "qwen2_vl"}], ids=str)
-def test_gpo_reads_saved_rollouts_with_their_ids(small, options):
-    flags = small("grpo", steps=1, **options)
+def test_gpo_reads_saved_rollouts_with_their_ids(light, options):
+    flags = light("grpo", steps=1, **options)
     folder = train("grpo", **flags)
     file = str(folder / "rollouts.jsonl")
     groups = load_groups(file, PromptFormat(Tokenizer(Source(flags["model"]))), 1024)
     for group, row in zip(groups, rollouts(folder), strict=True):
         assert (list(group[0].prompt.ids), [e.ids for e in group]) == (row["prompt_ids"], row["completion_ids"])
-    offline = train("gpo", **small("gpo", model=flags["model"], dataset=file, steps=1))
+    offline = train("gpo", **light("gpo", model=flags["model"], dataset=file, steps=1))
     for name in ("completion_tokens", "reward/mean", "truncated"):
         assert metrics(offline)[0][name] == pytest.approx(metrics(folder)[0][name])
 
 
-def test_sources_are_joined_and_shown(small, data, tmp_path, capsys):
+def test_sources_are_joined_and_shown(light, data, tmp_path, capsys):
     (tmp_path / "more.txt").write_text("one more\n")
     folder = train(
-        "grpo", **small("grpo", dataset=[data["text"], str(tmp_path / "more.txt")], prompts_per_step=6, steps=1)
+        "grpo", **light("grpo", dataset=[data["text"], str(tmp_path / "more.txt")], prompts_per_step=6, steps=1)
     )
     assert {row["prompt"] for row in rollouts(folder)} == {
         "one more",

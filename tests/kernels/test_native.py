@@ -113,11 +113,11 @@ def test_a_failed_build_is_reported_in_the_compilers_words(compiler, capsys):
 
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.slow
-def test_without_a_compiler_a_run_says_so_once_and_does_the_same(small, compiler, capsys, name):
-    built = train("grpo", **small("grpo", name, steps=1))
+def test_without_a_compiler_a_run_says_so_once_and_does_the_same(light, compiler, capsys, name):
+    built = train("grpo", **light("grpo", name, steps=1))
     assert "gcc" not in capsys.readouterr().out
     compiler(["false" if name == "llama" else "no-such-compiler"])
-    plain = train("grpo", **small("grpo", name, steps=1))
+    plain = train("grpo", **light("grpo", name, steps=1))
     printed = capsys.readouterr().out
     assert printed.count("gcc could not build") == 1 and "takes the fast path" in printed
     assert [group["completions"] for group in rollouts(plain, 1)] == [

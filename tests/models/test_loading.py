@@ -96,11 +96,11 @@ def test_fp8_weights_are_unpacked_even_where_their_kernels_could_run(tmp_path, m
         assert (sampler.model.model.layers[1].mlp.up_proj.weight == 2**-5).all()
 
 
-def test_four_bit_codes_in_a_floating_type_are_not_rounded_for_sampling(small, model, tmp_path):
+def test_four_bit_codes_in_a_floating_type_are_not_rounded_for_sampling(light, model, tmp_path):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16)
     transformers.AutoModelForCausalLM.from_pretrained(model(), quantization_config=config).save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)
-    assert metrics(train("grpo", **small("grpo", model=str(tmp_path), lora_rank=2, steps=1)))[0]["sampler_gap"] < 0.02
+    assert metrics(train("grpo", **light("grpo", model=str(tmp_path), lora_rank=2, steps=1)))[0]["sampler_gap"] < 0.02
 
 
 def test_experts_are_said_to_stay_unquantised_and_sample_by_grouped_products(model, capsys):

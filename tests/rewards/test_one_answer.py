@@ -125,8 +125,8 @@ def test_such_data_is_refused_at_start_up(small, file):
         train("grpo", **small("grpo", dataset=str(INPUTS / f"{file}.jsonl"), reward="answer", steps=0))
 
 
-def test_a_reward_that_needs_no_gold_answer_takes_such_data(small, capsys):
-    train("grpo", **small("grpo", dataset=str(INPUTS / "object_gold.jsonl"), reward="countdown", steps=0))
+def test_a_reward_that_needs_no_gold_answer_takes_such_data(light, capsys):
+    train("grpo", **light("grpo", dataset=str(INPUTS / "object_gold.jsonl"), reward="countdown", steps=0))
     assert "kept 1 rows" in capsys.readouterr().out
 
 

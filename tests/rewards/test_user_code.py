@@ -98,8 +98,8 @@ def own(tmp_path):
     return lambda name: f"{tmp_path}/mine.py:{name}"
 
 
-def test_pools_and_terminate_work_under_fork(small, own):
-    assert metrics(train("grpo", **small("grpo", reward=own("pooled"))))[1]["reward/mean"] > 0
+def test_pools_and_terminate_work_under_fork(light, own):
+    assert metrics(train("grpo", **light("grpo", reward=own("pooled"))))[1]["reward/mean"] > 0
 
 
 def test_a_spawned_process_finds_the_function(own, monkeypatch):
@@ -150,16 +150,16 @@ def test_a_function_that_hangs_is_named_and_a_signal_ends_the_run(small, own, na
     assert os.listdir(Path(flags["output_dir"], "checkpoints")) == ["step-000001"]
 
 
-def test_changing_the_folder_does_not_move_the_run(small, own, tmp_path, monkeypatch):
+def test_changing_the_folder_does_not_move_the_run(light, own, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train("grpo", **small("grpo", reward=own("wanders"), output_dir="run"))
+    train("grpo", **light("grpo", reward=own("wanders"), output_dir="run"))
     assert len(metrics(tmp_path / "run")) == 2 and (tmp_path / "run/model").is_dir()
 
 
-def test_trls_contract(small, own, tmp_path, capsys):
+def test_trls_contract(light, own, tmp_path, capsys):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+1", "solution": "2", "max_tokens": 5}] * 10)
     rewards = [own("for_messages"), "trl.rewards:accuracy_reward"]
-    row = metrics(train("grpo", **small("grpo", dataset=data, reward=rewards, conversational=True)))[1]
+    row = metrics(train("grpo", **light("grpo", dataset=data, reward=rewards, conversational=True)))[1]
     assert (row["reward/seen/mean"], row["reward/epoch/mean"], row["reward/accuracy_reward/mean"]) == (2, 0.5, 0)
     assert "for_messages gets plainrl's own max_tokens" in capsys.readouterr().out
 
@@ -171,13 +171,13 @@ def test_flags_out_of_reach_are_refused_at_once(script, options):
         train(script, model="./none", **options)
 
 
-def test_rewards_see_the_token_limit_that_each_episode_had(small, monkeypatch):
+def test_rewards_see_the_token_limit_that_each_episode_had(light, monkeypatch):
     def growing(policy, task, prompts, args, meter, step):
         return rollout(policy, task, prompts, replace(args, max_new_tokens=10 * step), meter, step)
 
     rollout = rloo.rollout
     monkeypatch.setattr(rloo, "rollout", growing)
-    run = train("rloo", **small("rloo", reward="overlong", group_size=20, temperature=5.0, kl_coef=0.0))
+    run = train("rloo", **light("rloo", reward="overlong", group_size=20, temperature=5.0, kl_coef=0.0))
     for group in rollouts(run):
         limit = 10 * group["step"]
         assert group["rewards"] == [min(0.8 * limit - len(ids), 0) / (limit / 5) for ids in group["completion_ids"]]

@@ -33,10 +33,10 @@ def sets(data, tmp_path):
 
 
 @pytest.mark.parametrize("script", ONLINE)
-def test_the_figures_follow_from_the_saved_completions(small, sets, model, script):
+def test_the_figures_follow_from_the_saved_completions(light, sets, model, script):
     options = {"eval_dataset": sets, "eval_prompts": 3, "eval_samples": 6, "eval_max_new_tokens": 3, "steps": 1}
     rewards = {"reward": [function("odd"), function("varied")], "reward_weights": [2.0, 0.0]}
-    run = train(script, **small(script, **options, **rewards, eval_temperature=9.0, reference=model("qwen3")))
+    run = train(script, **light(script, **options, **rewards, eval_temperature=9.0, reference=model("qwen3")))
     row, saved = metrics(run)[0], [group for group in read_jsonl(run / "eval_rollouts.jsonl") if group["step"] == 0]
     assert [group["dataset"] for group in saved] == ["easy"] * 2 + ["hard"] * 3
     assert row["eval/length/max"] == 3 < metrics(run)[1]["length/max"]
@@ -52,10 +52,10 @@ def test_the_figures_follow_from_the_saved_completions(small, sets, model, scrip
     assert row["eval/kl"] == pytest.approx(statistics.fmean(each, tokens), abs=1e-5) and each[0] != each[1]
 
 
-def test_repeats_in_a_held_out_file_are_samples_of_one_prompt(small, data, tmp_path, capsys):
+def test_repeats_in_a_held_out_file_are_samples_of_one_prompt(light, data, tmp_path, capsys):
     rows = [row | {"id": (copy, i)} for copy in range(4) for i, row in enumerate(read_jsonl(data["text"])[:3])]
     options = {"eval_dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "reward": [function("odd"), "overlong"]}
-    run = train("grpo", **small("grpo", **options, reward_weights=[1.0, 0.0], steps=0, kl_coef=0.0, temperature=9.0))
+    run = train("grpo", **light("grpo", **options, reward_weights=[1.0, 0.0], steps=0, kl_coef=0.0, temperature=9.0))
     assert re.search(r"3 prompts in 12 rows.*pass@k .* from odd\.", capsys.readouterr().out)
     rewards = [group["rewards"][0] for group in read_jsonl(run / "eval_rollouts.jsonl")]
     row, each = metrics(run)[0], [rewards[i::3] for i in range(3)]
@@ -70,15 +70,15 @@ def test_the_same_words_may_pose_another_problem(others):
     assert over_prompts(episodes) == pytest.approx({"reward/stderr": 0.5, "pass@1": 0.5})
 
 
-def test_a_temperature_of_zero_is_greedy(small, sets):
+def test_a_temperature_of_zero_is_greedy(light, sets):
     def first(**options):
-        return metrics(train("grpo", **small("grpo", steps=0, kl_coef=0.0, eval_dataset=sets, **options)))[0]
+        return metrics(train("grpo", **light("grpo", steps=0, kl_coef=0.0, eval_dataset=sets, **options)))[0]
 
     assert first(eval_temperature=0.0) == first(eval_greedy=True) != first(eval_temperature=5.0) != first()
 
 
-def test_gpo_ranks_each_set(small, sets):
-    both, hard = (metrics(train("gpo", **small("gpo", steps=0, eval_dataset=x)))[0] for x in (sets, sets[1:]))
+def test_gpo_ranks_each_set(light, sets):
+    both, hard = (metrics(train("gpo", **light("gpo", steps=0, eval_dataset=x)))[0] for x in (sets, sets[1:]))
     for name in ("loss", "ranking_accuracy", "reward/mean"):
         assert both[f"eval/hard/{name}"] == pytest.approx(hard[f"eval/{name}"])
 

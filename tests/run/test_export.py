@@ -112,10 +112,10 @@ def test_rounding_that_loses_the_update_is_measured_from_the_start(small, tmp_pa
     assert int(shown) / 100 == pytest.approx(1 - float(kept @ true / (true @ true)), abs=0.006)
 
 
-def test_rounding_a_merged_adapter_is_measured_too(small, tmp_path, capsys):
+def test_rounding_a_merged_adapter_is_measured_too(light, tmp_path, capsys):
     start = tiny.build("llama", tmp_path, dtype=torch.bfloat16)
     options = {"lora_rank": 2, "merge_lora": True, "export_dtype": "bfloat16", "learning_rate": 1e-5}
-    train("grpo", **small("grpo", model=start, steps=1, **options))
+    train("grpo", **light("grpo", model=start, steps=1, **options))
     assert "loses about" in capsys.readouterr().out
 
 

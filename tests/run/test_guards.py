@@ -30,8 +30,8 @@ def test_neither_guard_fires_in_an_ordinary_run(small):
     assert all(row["grad_norm"] > 0 for flags in runs for row in metrics(flags["output_dir"]))
 
 
-def test_ranks_that_go_around_ddp_are_stopped(small, tmp_path):
-    flags, script = small("grpo", kl_coef=0.0), tmp_path / "around.py"
+def test_ranks_that_go_around_ddp_are_stopped(light, tmp_path):
+    flags, script = light("grpo", kl_coef=0.0), tmp_path / "around.py"
     script.write_text((ROOT / "grpo.py").read_text().replace("= model(batch)", "= policy(batch)"))
     result = fork(partial(as_main, [str(script), *command("grpo", **flags)[1:]]), ranks=2)
     assert result.returncode == 1 and "Traceback" not in result.stderr

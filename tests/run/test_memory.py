@@ -35,13 +35,13 @@ def test_the_memory_that_is_announced_is_what_the_tensors_take(small, monkeypatc
     assert "gradients 0.0, optimizer 0.0" in (printed := capsys.readouterr().out) and "unlikely" not in printed
 
 
-def test_a_reward_model_counts_in_that_memory(small, tmp_path, monkeypatch, capsys):
+def test_a_reward_model_counts_in_that_memory(light, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(memory, "GIB", 2**10)
     config = transformers.LlamaConfig(**tiny_configs.ATTENTION, num_labels=1)
     judge = transformers.LlamaForSequenceClassification(config)
     for part in judge, tiny.make_tokenizer():
         part.save_pretrained(tmp_path)
-    train("grpo", **small("grpo", steps=0, kl_coef=0.0, reward=f"model:{tmp_path}"))
+    train("grpo", **light("grpo", steps=0, kl_coef=0.0, reward=f"model:{tmp_path}"))
     assert f"frozen models {4 * judge.num_parameters() / 2**10:.1f}," in capsys.readouterr().out
 
 

@@ -19,11 +19,11 @@ def lines(capsys, containing):
     return [line for line in capsys.readouterr().out.splitlines() if containing in line]
 
 
-def test_a_row_that_the_first_reward_did_not_score_is_no_failure(small, tmp_path):
+def test_a_row_that_the_first_reward_did_not_score_is_no_failure(light, tmp_path):
     rows = [{"prompt": f"{task} {i}", "task": task} for task in ("maths", "code") for i in range(2)]
     data, rewards = write_jsonl(tmp_path / "rows.jsonl", rows), [function("maths_only"), function("code_only")]
     options = {"dataset": data, "eval_dataset": data, "reward": rewards, "steps": 0, "eval_samples": 2}
-    (row,) = metrics(train("grpo", **small("grpo", **options)))
+    (row,) = metrics(train("grpo", **light("grpo", **options)))
     assert row["eval/pass@1"] == row["eval/pass@2"] == row["eval/reward/mean"] == 1
 
 
@@ -58,9 +58,9 @@ def test_a_constant_reward_is_named_once(small, capsys, script, others):
     assert "varied" not in warning and "constant (weight 1)." in printed
 
 
-def test_a_constant_metric_is_no_reward(small, capsys):
+def test_a_constant_metric_is_no_reward(light, capsys):
     rewards = [function("odd"), function("constant")]  # `odd` logs a constant metric
-    train("grpo", **small("grpo", reward=rewards, reward_weights=[1, 0]))
+    train("grpo", **light("grpo", reward=rewards, reward_weights=[1, 0]))
     assert not lines(capsys, "was constant")
 
 
@@ -88,9 +88,9 @@ def test_a_flag_without_effect_is_named_once(capsys, script, options, named):
 
 
 @pytest.mark.parametrize(("penalty", "notices"), [(1.1, 1), (1.0, 0)])
-def test_a_shipped_setting_that_training_ignores_is_named(small, model, tmp_path, capsys, penalty, notices):
+def test_a_shipped_setting_that_training_ignores_is_named(light, model, tmp_path, capsys, penalty, notices):
     path = Path(shutil.copytree(model(), tmp_path / "start"), "generation_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"repetition_penalty": penalty}))
-    run = train("grpo", **small("grpo", model=str(path.parent), export_every=1))
+    run = train("grpo", **light("grpo", model=str(path.parent), export_every=1))
     assert len(lines(capsys, "repetition_penalty")) == notices
     assert (run / "model/README.md").read_text().count("repetition_penalty 1.1") == notices

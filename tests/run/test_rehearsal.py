@@ -77,11 +77,11 @@ def test_the_probe_computes_on_the_device_with_one_layer_there_at_a_time(gpu, mo
     assert policy.fast and DEVICE not in {weight.device for weight in policy.parameters()}
 
 
-def test_a_model_that_reads_the_device_samples_without_a_graph(gpu, small, tmp_path, capsys):
+def test_a_model_that_reads_the_device_samples_without_a_graph(gpu, light, tmp_path, capsys):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     options = {"model": tiny.build("llama", tmp_path, rope_parameters=rope), "steps": 1, "kl_coef": 0.0}
     options |= {"sample_rows": 8, "reward": function("constant")}
-    run = train("grpo", **small("grpo", max_new_tokens=3, **options))
+    run = train("grpo", **light("grpo", max_new_tokens=3, **options))
     assert capsys.readouterr().out.count("uses no CUDA graph") == 1
     assert metrics(run)[0]["sampler_gap"] < 1e-4
 

@@ -19,9 +19,9 @@ LONG = {"steps": 1, "group_size": 4, "max_new_tokens": 60, "temperature": 3.0, "
 
 
 @pytest.mark.parametrize(("turns", "pages"), [(False, 10), (True, 20)])
-def test_refills_and_preemptions_leave_the_samples_of_the_models_own_cache(small, monkeypatch, turns, pages):
+def test_refills_and_preemptions_leave_the_samples_of_the_models_own_cache(light, monkeypatch, turns, pages):
     def samples(**options):
-        return rollouts(train("grpo", **small("grpo", turns=turns, reward=function("constant"), **LONG, **options)))
+        return rollouts(train("grpo", **light("grpo", turns=turns, reward=function("constant"), **LONG, **options)))
 
     monkeypatch.setattr(Tokenizer, "stops", lambda _, episode: episode.ids[-1] in (1, 2))  # replies of several pages
     expected = samples(fast_path=False)
@@ -39,7 +39,7 @@ def test_refills_and_preemptions_leave_the_samples_of_the_models_own_cache(small
     assert samples() == expected and sum(preempted) > 0
 
 
-def test_an_episode_of_many_turns_computes_each_token_once(small, monkeypatch):
+def test_an_episode_of_many_turns_computes_each_token_once(light, monkeypatch):
     computed, sample = [], grpo.sample
 
     def counting(policy, *rest):
@@ -48,7 +48,7 @@ def test_an_episode_of_many_turns_computes_each_token_once(small, monkeypatch):
             sample(policy, *rest)
 
     monkeypatch.setattr(grpo, "sample", counting)
-    groups = rollouts(train("grpo", **small("grpo", turns=True, max_turns=6, **LONG)))
+    groups = rollouts(train("grpo", **light("grpo", turns=True, max_turns=6, **LONG)))
     assert max(len(talk) for group in groups for talk in group["completions"]) > 6
     assert 0 < sum(computed) <= sum(len(g["prompt_ids"]) + sum(map(len, g["completion_ids"])) for g in groups)
 

@@ -62,24 +62,24 @@ def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_re
 
 
 @pytest.mark.slow
-def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, small, monkeypatch):
+def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, light, monkeypatch):
     options = {"steps": 1, "group_size": 3, "max_new_tokens": 19, "temperature": 3.0, "sample_rows": 9, "kl_coef": 0.0}
     options |= {"turns": True, "max_turns": 2, "reward": function("constant")}
     captures, capture = [], graphs._capture
     monkeypatch.setattr(graphs, "_capture", lambda step, pool: captures.append(step.args) or capture(step, pool))
     monkeypatch.setattr(runner, "ROOM", 1)
     monkeypatch.setattr(graphs, "PATIENCE", 2)
-    graphed = train("grpo", **small("grpo", **options))
+    graphed = train("grpo", **light("grpo", **options))
     assert {rows for *_, rows, _ in captures} == {8, 16} and len(captures) > 3
-    assert rollouts(graphed) == rollouts(train("grpo", **small("grpo", fast_path=False, **options)))
+    assert rollouts(graphed) == rollouts(train("grpo", **light("grpo", fast_path=False, **options)))
 
 
 @pytest.mark.parametrize("kernel", ["pointwise.gate", "paged.attend"])
-def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(gpu, small, monkeypatch, capsys, kernel):
+def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(gpu, light, monkeypatch, capsys, kernel):
     file, name = kernel.split(".")
     right = getattr(module := import_module(f"common.fast.triton.{file}"), name)
     monkeypatch.setattr(module, name, lambda *inputs: 1.1 * right(*inputs))
-    run = train("grpo", **small("grpo", **SHORT | {"steps": 2}))
+    run = train("grpo", **light("grpo", **SHORT | {"steps": 2}))
     assert capsys.readouterr().out.count(f"because {kernel} failed: it differs") == 1
     assert max(row["sampler_gap"] for row in metrics(run)) < 1e-4
 

@@ -16,7 +16,7 @@ from common.policy import Policy, Settings, Tokenizer
 
 
 @pytest.mark.parametrize("name", ["bloom", "lfm2", "qwen3_5", "mamba", "qwen2_vl", "t5"])
-def test_a_prompt_is_read_once_within_the_budget_and_finished_rows_stop(small, monkeypatch, name):
+def test_a_prompt_is_read_once_within_the_budget_and_finished_rows_stop(light, monkeypatch, name):
     passes, sample = [], grpo.sample
 
     def counting(policy, *rest):
@@ -36,9 +36,9 @@ def test_a_prompt_is_read_once_within_the_budget_and_finished_rows_stop(small, m
         "fast_path": False,
     }
     options |= {"reward": function("constant")}
-    expected = rollouts(train("grpo", **small("grpo", name, **options)))
+    expected = rollouts(train("grpo", **light("grpo", name, **options)))
     monkeypatch.setattr(grpo, "sample", counting)
-    groups = rollouts(train("grpo", **small("grpo", name, micro_batch_tokens=130, **options)))
+    groups = rollouts(train("grpo", **light("grpo", name, micro_batch_tokens=130, **options)))
     widest, generated = (
         max(len(g["prompt_ids"]) for g in groups),
         sum(len(x) for g in groups for x in g["completion_ids"]),
@@ -76,8 +76,8 @@ def test_a_window_that_the_attention_function_is_not_told_of_means_the_padded_pa
     assert_naive_gradient("grpo", flags)
 
 
-def test_an_unknown_soft_cap_is_noticed_while_the_logits_are_still_small(small, tmp_path, monkeypatch, capsys):
+def test_an_unknown_soft_cap_is_noticed_while_the_logits_are_still_small(light, tmp_path, monkeypatch, capsys):
     shape = ATTENTION | {"num_hidden_layers": 3, "lru_width": 32}
     monkeypatch.setitem(tiny.CONFIGS, "capped", lambda: RecurrentGemmaConfig(**shape))
-    train("grpo", **small("grpo", model=tiny.build("capped", tmp_path), steps=1, max_new_tokens=2))
+    train("grpo", **light("grpo", model=tiny.build("capped", tmp_path), steps=1, max_new_tokens=2))
     assert "A forward pass holds all its logits" in capsys.readouterr().out

@@ -50,8 +50,8 @@ def test_the_checkpoints_own_sampling_settings_are_ignored_but_exported(small, m
     assert json.loads((run / "model/generation_config.json").read_text())["repetition_penalty"] == 9.0
 
 
-def test_every_stop_token_ends_a_completion_and_sampled_ids_are_kept(small):
-    run = train("grpo", **small("grpo", steps=1, group_size=300, temperature=5.0, max_new_tokens=30))
+def test_every_stop_token_ends_a_completion_and_sampled_ids_are_kept(light):
+    run = train("grpo", **light("grpo", steps=1, group_size=300, temperature=5.0, max_new_tokens=30))
     ends, split_pairs, lengths = Counter(), 0, 0
     for group in rollouts(run):
         for ids, finished in zip(group["completion_ids"], group["finished"], strict=True):
@@ -65,9 +65,9 @@ def test_every_stop_token_ends_a_completion_and_sampled_ids_are_kept(small):
     assert metrics(run)[0]["completion_tokens"] == lengths
 
 
-def test_stop_strings_span_tokens_and_cut_the_text(small):
+def test_stop_strings_span_tokens_and_cut_the_text(light):
     run = train(
-        "grpo", **small("grpo", steps=1, group_size=300, temperature=5.0, max_new_tokens=30, stop=["a", "12", "3 "])
+        "grpo", **light("grpo", steps=1, group_size=300, temperature=5.0, max_new_tokens=30, stop=["a", "12", "3 "])
     )
     pairs = [pair for group in rollouts(run) for pair in zip(group["completions"], group["finished"], strict=True)]
     for stop in ("a", "12", "3 "):
@@ -76,8 +76,8 @@ def test_stop_strings_span_tokens_and_cut_the_text(small):
         assert all(finished and text.index(stop) == len(text) - len(stop) for text, finished in stopped)
 
 
-def test_turns_join_as_the_template_would_and_the_limit_holds(small):
-    run = train("grpo", **small("grpo", turns=True, steps=1, group_size=20))
+def test_turns_join_as_the_template_would_and_the_limit_holds(light):
+    run = train("grpo", **light("grpo", turns=True, steps=1, group_size=20))
     tokenizer, turns = tiny.make_tokenizer(), Counter()
     for group in rollouts(run):
         for talk, ids, mask in zip(
@@ -89,7 +89,7 @@ def test_turns_join_as_the_template_would_and_the_limit_holds(small):
     assert set(turns) == {1, 3, 5}
 
 
-def test_an_episode_ends_when_the_context_is_full(small):
-    flags = small("grpo", "gpt2", turns=True, steps=1, group_size=40, max_turns=50, reward=function("varied"))
+def test_an_episode_ends_when_the_context_is_full(light):
+    flags = light("grpo", "gpt2", turns=True, steps=1, group_size=40, max_turns=50, reward=function("varied"))
     lengths = [len(g["prompt_ids"]) + len(ids) for g in rollouts(train("grpo", **flags)) for ids in g["completion_ids"]]
     assert 100 < max(lengths) <= 128

@@ -196,8 +196,8 @@ QUANTILE = """\
 """
 
 
-def test_skipped_episodes_cannot_pass_for_data(small, fork, capsys):
-    flags = small("grpo", reward=function("sometimes_constant"), kl_coef=0.0, steps=1)
+def test_skipped_episodes_cannot_pass_for_data(light, fork, capsys):
+    flags = light("grpo", reward=function("sometimes_constant"), kl_coef=0.0, steps=1)
     assert metrics(train(fork("grpo", QUANTILE), **flags))[0]["median"] is None
     assert "no learning signal" in capsys.readouterr().out
 
@@ -254,8 +254,8 @@ def test_a_flag_can_be_fixed_on_resume(small, fork):
         train(name, **flags, depth=2)
 
 
-def test_a_renamed_flag_still_reaches_the_policy(small, fork, tmp_path):
-    name, flags = fork("grpo"), small("grpo", steps=1)
+def test_a_renamed_flag_still_reaches_the_policy(light, fork, tmp_path):
+    name, flags = fork("grpo"), light("grpo", steps=1)
     path = tmp_path / "mine.py"
     path.write_text(path.read_text().replace("args.temperature", "args.tau").replace("  temperature:", "  tau:"))
     flags["tau"] = flags.pop("temperature")

@@ -118,10 +118,10 @@ def test_gpo_log_probability(small):
     check("gpo", small("gpo", loss_type="log_probability"))
 
 
-def test_sampling_without_a_cache(small, monkeypatch):
-    cached = train("grpo", **small("grpo", "bloom"))
+def test_sampling_without_a_cache(light, monkeypatch):
+    cached = train("grpo", **light("grpo", "bloom"))
     monkeypatch.setattr("common.sampling.probe.Probe.decodes", lambda self, decoder: False)
-    assert rollouts(train("grpo", **small("grpo", "bloom", micro_batch_tokens=99))) == rollouts(cached)
+    assert rollouts(train("grpo", **light("grpo", "bloom", micro_batch_tokens=99))) == rollouts(cached)
 
 
 @pytest.mark.parametrize("name", ["window", "lfm2", "qwen2_vl"])

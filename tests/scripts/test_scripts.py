@@ -59,8 +59,8 @@ def test_a_tiny_model_learns(small, tmp_path, script):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_the_run_folder(small, data, script):
-    folder = train(script, **small(script, steps=3, eval_dataset=data["text"], eval_every=2, profile=True))
+def test_the_run_folder(light, data, script):
+    folder = train(script, **light(script, steps=3, eval_dataset=data["text"], eval_every=2, profile=True))
     rows = read_jsonl(folder / "metrics.jsonl")
     assert [(row["step"], "eval/reward/mean" in row) for row in rows] == [(0, True), (1, False), (2, True), (3, True)]
     expected = {
@@ -108,22 +108,22 @@ def test_the_entropy_is_exact_and_covers_groups_of_equal_rewards(small, script):
 
 
 @pytest.mark.parametrize("script", ONLINE)
-def test_the_ratio_is_one_until_the_policy_moves(small, script):
+def test_the_ratio_is_one_until_the_policy_moves(light, script):
     """With two epochs, the old log-probabilities come from a pass of their own."""
-    still, moved = (metrics(train(script, **small(script, steps=1, epochs=2, learning_rate=x)))[0] for x in (0.0, 3e-3))
+    still, moved = (metrics(train(script, **light(script, steps=1, epochs=2, learning_rate=x)))[0] for x in (0.0, 3e-3))
     assert (still["ratio"], still["clip_fraction"]) == (pytest.approx(1, abs=1e-4), 0)
     assert abs(moved["ratio"] - 1) > 1e-3 and moved["clip_fraction"] > 0
 
 
-def test_zero_steps_only_evaluates(small, data):
-    folder = train("grpo", **small("grpo", steps=0, eval_dataset=data["text"]))
+def test_zero_steps_only_evaluates(light, data):
+    folder = train("grpo", **light("grpo", steps=0, eval_dataset=data["text"]))
     assert [row["step"] for row in metrics(folder)] == [0]
     assert not (folder / "model").exists()
 
 
-def test_evaluation_measures_the_kl_to_the_reference(small, data, model):
+def test_evaluation_measures_the_kl_to_the_reference(light, data, model):
     def first(script, **more):
-        return metrics(train(script, **small(script, steps=0, eval_dataset=data["text"], **more)))[0]
+        return metrics(train(script, **light(script, steps=0, eval_dataset=data["text"], **more)))[0]
 
     other = model("qwen3", 1)
     distance = first("grpo", teacher=other, kl_coef=0.0)["eval/teacher_kl"]
@@ -132,10 +132,10 @@ def test_evaluation_measures_the_kl_to_the_reference(small, data, model):
     assert first("rloo")["eval/kl"] == pytest.approx(0, abs=1e-6)
 
 
-def test_greedy_evaluation_ignores_the_seed(small, data):
+def test_greedy_evaluation_ignores_the_seed(light, data):
     def score(seed, greedy):
         return metrics(
-            train("rloo", **small("rloo", steps=0, eval_dataset=data["text"], seed=seed, eval_greedy=greedy))
+            train("rloo", **light("rloo", steps=0, eval_dataset=data["text"], seed=seed, eval_greedy=greedy))
         )
 
     assert score(0, True) == score(1, True)
@@ -178,9 +178,9 @@ def test_minibatches_cover_each_epoch_in_a_new_order():
 
 
 @pytest.mark.parametrize("script", ONLINE)
-def test_the_truncation_penalty_is_a_signal_of_its_own(small, script):
+def test_the_truncation_penalty_is_a_signal_of_its_own(light, script):
     options = {"steps": 1, "reward": function("constant"), "kl_coef": 0.0, "truncation_penalty": 1.0}
-    folder = train(script, **small(script, **options))
+    folder = train(script, **light(script, **options))
     assert metrics(folder)[0]["grad_norm"] > 0.01
     assert {reward for row in rollouts(folder) for reward in row["rewards"]} == {0.35}
 
@@ -241,8 +241,8 @@ def test_a_gradient_that_is_not_finite_is_not_applied(small, monkeypatch, capsys
 
 
 @pytest.mark.parametrize(("reward", "warned"), [("constant", True), ("sometimes_constant", False)])
-def test_the_console_warns_only_without_a_signal(small, capsys, reward, warned):
-    train("grpo", **small("grpo", reward=function(reward), dynamic_sampling_rounds=int(warned)))
+def test_the_console_warns_only_without_a_signal(light, capsys, reward, warned):
+    train("grpo", **light("grpo", reward=function(reward), dynamic_sampling_rounds=int(warned)))
     printed = capsys.readouterr()
     assert ("no learning signal" in printed.out) == warned
     assert re.search(r"reward=.* length=.* grad=.* constant=.* tokens/s=", printed.err)
@@ -304,12 +304,12 @@ def test_qlora_trains_an_adapter_over_four_bit_weights(small, monkeypatch, scrip
     )
 
 
-def test_track_mirrors_the_metrics_offline(small, monkeypatch):
+def test_track_mirrors_the_metrics_offline(light, monkeypatch):
     import wandb
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    folder = train("grpo", **small("grpo", track=True))
+    folder = train("grpo", **light("grpo", track=True))
     wandb.teardown()
     (record,) = folder.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(row["grad_norm"]).encode() in record.read_bytes() for row in metrics(folder))
@@ -394,10 +394,10 @@ def test_running_out_of_memory_names_the_flags_that_help(monkeypatch, capsys):
     assert "--micro-batch-tokens" in printed and "Traceback" not in printed
 
 
-def test_text_stays_text_in_the_terminal_tensorboard_and_the_card(small, tmp_path, capsys):
+def test_text_stays_text_in_the_terminal_tensorboard_and_the_card(light, tmp_path, capsys):
     text = "\x1b]0;title\x07\n```\n<img src=x> ![a](b)\r---"
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text, "answer": text}])
-    folder = train("grpo", **small("grpo", dataset=file, eval_dataset=file, system_prompt=text))
+    folder = train("grpo", **light("grpo", dataset=file, eval_dataset=file, system_prompt=text))
     printed = capsys.readouterr().out
     assert "\\x1b]0;title" in printed and not set(printed) & set("\x1b\x07\r")
     samples = (
