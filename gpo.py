@@ -37,10 +37,10 @@ from common import (
     OfflineTask,
     Run,
     check_sharding,
+    fit_to_memory,
     held_out_sets,
     launch,
     ranks,
-    fit_to_memory,
     timed,
 )
 from common.episodes import Episode, token_owners

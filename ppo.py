@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, launch, ranks, fit_to_memory, timed
+from common import Batch, Meter, OnlineFlags, Run, Tokenizer, check_sharding, draw, fit_to_memory, launch, ranks, timed
 from common.episodes import Episode, Prompt, token_owners
 from common.errors import require
 from common.flags import AtMostOne, Betas, Fixed, GroupSize, NonNegative, Positive, Probability, Seed

@@ -1,5 +1,7 @@
 """Tell cheaply whether tensors have changed, or differ between ranks."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -10,7 +12,7 @@ def local_values(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().flatten()
 
 
-def checksums(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
     """Sums of each tensor's local values, read as integers. Unlike a float sum, they are the same in any order."""
     sums = {}
     for name, tensor in tensors.items():

@@ -10,7 +10,6 @@ from support import ROOT
 
 from benchmark import naive
 from benchmark.runs import metrics, tensors, train, weights
-from common.errors import UserError
 from common.run.checkpoints import FORMAT_VERSION
 
 # The flags that made the stored run, from inside its folder, with steps=2.
