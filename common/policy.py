@@ -21,7 +21,7 @@ from common.errors import require
 from common.kernels import logprobs
 from common.models import batches, loader, lora, patches
 from common.models.batches import Batch
-from common.models.checksums import write_marks
+from common.models.checksums import weight_checksums
 from common.models.loader import LogitTransform, Source
 from common.models.settings import Settings
 from common.models.staging import StagedModel
@@ -190,7 +190,9 @@ class Policy(nn.Module):
     def _warn_of_writes(self) -> None:
         if not self._must_not_change:
             return
-        before, self._marks = self._marks, write_marks(self)
+        # torch counts a write even if it rounds away, but does not count one through `.data`.
+        writes = [weight._version for weight in self.parameters()]
+        before, self._marks = self._marks, (writes, weight_checksums(self))
         if before and before != self._marks:
             fix = "Use `policy.reference(moving=True)`, and pass it to `run.start`."
             say(f"Warning: a frozen model was changed. Small changes may round away, and a resume undoes all. {fix}")

@@ -2,7 +2,7 @@
 
 tests/released has the first release's names and scripts (commit 4367323). tests/released/second has the second
 release's flags, documented interface and grpo.py (commit 1e082d9). Their own `update` logs `entropy` over the trained
-tokens alone, so that metric differs from today's.
+tokens alone, so that metric differs from today's. third.json has what commit 633a8c3 added to the interface.
 """
 
 import importlib
@@ -35,7 +35,7 @@ from common.run import Run
 from common.tokenizer import Tokenizer
 
 
-@pytest.mark.parametrize("pinned", ["api.json", "second/api.json"])
+@pytest.mark.parametrize("pinned", ["api.json", "second/api.json", "third.json"])
 def test_every_name_and_argument_is_where_it_was(pinned):
     pytest.importorskip("triton")
     for name, released in json.loads((Path(api.__file__).parent / pinned).read_text()).items():

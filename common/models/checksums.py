@@ -24,7 +24,5 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
 
 
 @torch.inference_mode(False)  # a shard cannot be detached in the sampler's inference mode
-def write_marks(model: nn.Module) -> object:
-    """A value that changes when a weight is written to. torch counts writes, but not those through `.data`."""
-    weights = dict(model.named_parameters())
-    return [weight._version for weight in weights.values()], checksums(weights)
+def weight_checksums(model: nn.Module) -> dict[str, list[int]]:
+    return checksums(dict(model.named_parameters()))

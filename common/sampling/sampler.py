@@ -17,7 +17,7 @@ from common.episodes import Episode
 from common.errors import require
 from common.models import patches
 from common.models.batches import accepts, padded
-from common.models.checksums import write_marks
+from common.models.checksums import weight_checksums
 from common.models.loader import is_quantised
 from common.sampling.draws import random_numbers
 
@@ -93,7 +93,7 @@ class Sampler:
         """With `pack`, the CPU's matmul kernel gets its own copy of the weights. `stops` is the tokenizer's."""
         self.source, self.dtype, self.make_decoder, self.pack, self.stops = model, dtype, make_decoder, pack, stops
         self._copy: PreTrainedModel | None = None
-        self._marks: object = None  # of the policy's weights, when they were copied
+        self._checksums: object = None  # of the policy's weights, when they were copied
         self._said: set[str] = set()
 
     @property
@@ -110,7 +110,7 @@ class Sampler:
                 return weight
             return nn.Parameter(ranks.whole(weight.detach().to(ranks.device(), self.dtype)), requires_grad=False)
 
-        outer, self._marks = self._copy, write_marks(self.source)
+        outer, self._checksums = self._copy, weight_checksums(self.source)
         try:
             with torch.no_grad():
                 self._copy = patches.with_other_weights(self.source, whole)
@@ -124,7 +124,7 @@ class Sampler:
             self._copy = outer
 
     def _warn_of_writes(self) -> None:
-        if self._copy and self._marks != write_marks(self.source):
+        if self._copy and self._checksums != weight_checksums(self.source):
             self._say_once(
                 "Warning: weights were changed inside `current_weights`. The sampler's copy shares its memory "
                 "with the policy in some runs, and not in others. Change the policy before, and undo that later."

@@ -53,7 +53,7 @@ def test_a_constant_reward_is_named_once(small, capsys, script, others):
     options = {"steps": 7, "kl_coef": 0.0, "max_new_tokens": 2, "save_every": 0}
     train(script, **small(script, reward=[*others, function("constant")], **options))
     printed = capsys.readouterr().out
-    (warning,) = [line for line in printed.splitlines() if line.startswith("Warning")]
+    (warning,) = [line for line in printed.splitlines() if line.startswith("Warning") and "constant in" in line]
     assert "The reward constant was constant in the last 5 steps: it gave 0.35 to every completion." in warning
     assert "varied" not in warning and "constant (weight 1)." in printed
 

@@ -98,7 +98,7 @@ def test_teacher(small, model, options):
 def test_tis_weighs_each_token_by_the_samplers_error_up_to_the_cap(small, monkeypatch):
     append, objective = Episode.append, naive.grpo
     # The sampler reports tokens 0, 1, 2, 3... as 1, 1 / 2, 1 / 3, 1... times as likely as they are.
-    monkeypatch.setattr(Episode, "append", lambda self, token, logp: append(self, token, logp - log(1 + token % 3)))
+    monkeypatch.setattr(Episode, "append", lambda e, token, logp, *x: append(e, token, logp - log(1 + token % 3), *x))
 
     def weighted(groups, flags):
         extra = 0
