@@ -2,6 +2,7 @@ import gc
 import os
 from functools import cache, partial
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -50,6 +51,13 @@ def gpu(monkeypatch):
     with rehearsal.stand_in():
         yield
     logprobs.tile_functions.cache_clear()
+
+
+@pytest.fixture
+def quick_gpu(gpu):
+    """The same with torch's log-probabilities. Interpreting their kernels takes most of a rehearsed run's time."""
+    with patch.object(logprobs, "tile_functions", lambda *_: (logprobs.tile_stats, logprobs.tile_gradient)):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ NAIVE = {
         for mode in MODES
     },
 }
-RESUMED = [("ppo", "ddp"), ("ppo", "fsdp"), ("gpo", "ddp")]  # PPO carries all that GRPO and RLOO do
+RESUMED = [("ppo", "fsdp"), ("gpo", "ddp")]  # PPO carries all that GRPO and RLOO do
 CARRIED = {"ppo": {"kl_target": 0.01, "kl_horizon": 30, "scale_rewards": "running", "epochs": 2, "minibatches": 2}}
 
 

@@ -13,6 +13,7 @@ QUIET_STEPS = 5
 class Stalls:
     def __init__(self, steps: int) -> None:
         self.window = min(QUIET_STEPS, steps)
+        self.span = f"the last {self.window} steps" if self.window > 1 else "this step"
         self.idle_steps = 0
         # For each reward, the distinct scores of its latest steps. None stands for an unscored completion.
         self.scores: dict[str, deque[set[float | None]]] = defaultdict(lambda: deque(maxlen=self.window))
@@ -28,7 +29,7 @@ class Stalls:
             if len(self.scores[name]) == self.window and not others and name not in self.reported:
                 self.reported.add(name)
                 fact = "it scored no completion" if score is None else f"it gave {score:g} to every completion"
-                sentences.append(f"The reward {name} was constant in the last {self.window} steps: {fact}.")
+                sentences.append(f"The reward {name} was constant in {self.span}: {fact}.")
         return sentences
 
     def add_step(self, episodes: Sequence[Episode], idle: bool) -> None:
@@ -36,6 +37,6 @@ class Stalls:
         sentences = self._constant_rewards(episodes)
         if self.idle_steps == self.window:
             fix = "Check the reward against the samples, or use easier prompts or larger groups."
-            sentences = [f"no learning signal in the last {self.window} steps.", *sentences, fix]
+            sentences = [f"no learning signal in {self.span}.", *sentences, fix]
         if sentences:
             say("Warning: " + " ".join(sentences))

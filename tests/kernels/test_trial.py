@@ -38,7 +38,7 @@ def dense(*inputs, **options):
 @pytest.mark.parametrize(
     ("kernel", "cause"), [(wrong_gradient, "it differs"), (dense, "flex_attention called without")]
 )
-def test_flex_attention_that_is_wrong_or_not_compiled(gpu, small, monkeypatch, capsys, kernel, cause):
+def test_flex_attention_that_is_wrong_or_not_compiled(quick_gpu, small, monkeypatch, capsys, kernel, cause):
     monkeypatch.setattr(attention, "_compiled_flex", lambda: kernel)
     train("gpo", **(flags := small("gpo")))
     assert capsys.readouterr().out.count(f"plain kernel, which is slower, because FlexAttention failed: {cause}") == 1

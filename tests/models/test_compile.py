@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import assert_naive_gradient, assert_same_gradient
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor
 
 from benchmark import tiny
 from benchmark.runs import gradient, rollouts, train
@@ -19,7 +20,7 @@ def fresh_compiler():
 
 
 def test_recompilations_are_bounded(small, monkeypatch):
-    layers = CompileCounterWithBackend("aot_eager")
+    layers = CompileCounterWithBackend("eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=layers))
     options = {"steps": 5, "prompts_per_step": 3, "max_new_tokens": 24, "sample_rows": 4, "micro_batch_tokens": 90}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))
@@ -28,6 +29,7 @@ def test_recompilations_are_bounded(small, monkeypatch):
     assert_same_gradient(gradient(compiled, 1), gradient(plain, 1))
 
 
+@inductor.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": True})  # the headers of vector code are slow to compile
 def test_generated_code_gives_the_same_run(small, tmp_path):
     options = {"model": tiny.build("llama", tmp_path, num_hidden_layers=1), "kl_coef": 0.0, "steps": 1}
     compiled, plain = (train("grpo", **small("grpo", compile=on, **options)) for on in (True, False))

@@ -74,7 +74,7 @@ def test_the_count_of_activations_is_within_a_fifth_of_what_autograd_saves(model
     assert counted == pytest.approx(really_saved(policy, batch), rel=0.2)
 
 
-def test_the_default_micro_batch_follows_the_cards_total_memory(gpu, model, monkeypatch, capsys):
+def test_the_default_micro_batch_follows_the_cards_total_memory(quick_gpu, model, monkeypatch, capsys):
     def budgets(tokens, **options):
         """On a card with room for this many tokens' activations."""
         settings = Settings(**{"longest": 600, "longest_prompt": 100, "sharded": True} | options)
@@ -94,7 +94,7 @@ def test_the_default_micro_batch_follows_the_cards_total_memory(gpu, model, monk
     assert budget == {2000} and "Lower --micro-batch-tokens" in warning
 
 
-def test_a_run_with_a_lowered_micro_batch_has_the_same_gradient(gpu, small, monkeypatch, capsys):
+def test_a_run_with_a_lowered_micro_batch_has_the_same_gradient(quick_gpu, small, monkeypatch, capsys):
     monkeypatch.setattr(memory, "TOKEN_STEP", 64)
     monkeypatch.setattr(memory, "tokens_that_fit", lambda *_: 100)
     train("gpo", **(flags := small("gpo")))

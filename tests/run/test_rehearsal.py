@@ -54,7 +54,7 @@ def test_a_graph_that_would_replay_wrongly_is_not_used(gpu, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral", "gpt_oss", "mamba", "t5", "idefics3", "qwen2_vl"])
-def test_other_kinds_of_model_mix_no_devices(gpu, small, capsys, name):
+def test_other_kinds_of_model_mix_no_devices(quick_gpu, small, capsys, name):
     prompts = 4 if name in tiny.PICTURES else 2
     flags = small("grpo", name, prompts_per_step=prompts, group_size=2, max_new_tokens=2)
     train("grpo", **flags)
@@ -77,7 +77,7 @@ def test_the_probe_computes_on_the_device_with_one_layer_there_at_a_time(gpu, mo
     assert policy.fast and DEVICE not in {weight.device for weight in policy.parameters()}
 
 
-def test_a_model_that_reads_the_device_samples_without_a_graph(gpu, light, tmp_path, capsys):
+def test_a_model_that_reads_the_device_samples_without_a_graph(quick_gpu, light, tmp_path, capsys):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     options = {"model": tiny.build("llama", tmp_path, rope_parameters=rope), "steps": 1, "kl_coef": 0.0}
     options |= {"sample_rows": 8, "reward": function("constant")}
@@ -113,8 +113,9 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
     ],
     ids=["attention", "path", "gradient", "resume"],
 )
-def test_the_gpu_check_fails_on_a_fault(gpu, monkeypatch, tmp_path, target, replacement, message):
+def test_the_gpu_check_fails_on_a_fault(quick_gpu, monkeypatch, tmp_path, target, replacement, message):
     monkeypatch.setattr(target, replacement)
+    monkeypatch.setattr(scripts, "EXPECT_TRITON", False)
     with pytest.raises(UserError, match=message):
         scripts.CHECKS["gpo.py"](tmp_path, {})
 
@@ -143,7 +144,7 @@ def test_the_launches_and_host_reads_of_a_token_under_lora(gpu, monkeypatch, tmp
     assert 3 * 7 < counts["launches_in_graph"] <= 3 * 20
 
 
-def test_the_speed_stages_timed_lines(gpu, monkeypatch, tmp_path):
+def test_the_speed_stages_timed_lines(quick_gpu, monkeypatch, tmp_path):
     """With a clock that ticks once a token, and limits of one byte and one FLOP a second."""
     monkeypatch.setitem(speed.random_model.SHAPES, "toy", ("qwen3", 0, 0, 0, 1, 4, 2))
     sizes = {"TIMED": True, "ROWS": (16,), "PROMPT_TOKENS": 8, "DECODED": 2, "PROMPTS": 1, "WORDS": 2, "NEW_TOKENS": 2}

@@ -105,7 +105,7 @@ def test_training_and_sampling_both_follow_a_change_to_the_model(policy, change)
 
 
 @pytest.mark.parametrize("change", [change_activation, swap_module])
-def test_they_follow_it_on_cuda_too(gpu, model, capsys, change):
+def test_they_follow_it_on_cuda_too(quick_gpu, model, capsys, change):
     assert_followed(Policy(Tokenizer(Source(model())), Settings(longest=40, precision="float32")).to(DEVICE), change)
     assert capsys.readouterr().out.count("no CUDA graph, because the model has hooks") == (change is change_activation)
 

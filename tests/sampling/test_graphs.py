@@ -62,7 +62,7 @@ def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_re
 
 
 @pytest.mark.slow
-def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, light, monkeypatch):
+def test_graphs_follow_the_rows_and_a_cache_that_grows(quick_gpu, light, monkeypatch):
     options = {"steps": 1, "group_size": 3, "max_new_tokens": 19, "temperature": 3.0, "sample_rows": 9, "kl_coef": 0.0}
     options |= {"turns": True, "max_turns": 2, "reward": function("constant")}
     captures, capture = [], graphs._capture
@@ -75,7 +75,7 @@ def test_graphs_follow_the_rows_and_a_cache_that_grows(gpu, light, monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", ["pointwise.gate", "paged.attend"])
-def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(gpu, light, monkeypatch, capsys, kernel):
+def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(quick_gpu, light, monkeypatch, capsys, kernel):
     file, name = kernel.split(".")
     right = getattr(module := import_module(f"common.fast.triton.{file}"), name)
     monkeypatch.setattr(module, name, lambda *inputs: 1.1 * right(*inputs))
@@ -86,7 +86,7 @@ def test_a_wrong_kernel_is_found_at_its_first_call_and_costs_one_line(gpu, light
 
 @pytest.mark.parametrize("room", [True, False])
 @pytest.mark.slow
-def test_an_adapter_is_merged_for_sampling_alone_if_there_is_room(gpu, small, monkeypatch, capsys, room):
+def test_an_adapter_is_merged_for_sampling_alone_if_there_is_room(quick_gpu, small, monkeypatch, capsys, room):
     monkeypatch.setattr("common.fast.engine.free_memory", lambda: 2**30 * room)
     monkeypatch.setattr("common.fast.engine.Engine._capacity", lambda *_: 99)
     flags = small("grpo", lora_rank=2, learning_rate=0.05, **SHORT | {"steps": 2, "kl_coef": 0.3})
