@@ -239,7 +239,7 @@ class Tokenizer:
         thinking, text = template.thinking, _cut(self.decode(ids, special=True), self.stop)
         before = [*episode.prompt.ids[-16:], *episode.ids[: episode.turn_start]][-16:]
         opened = self.decode(before, special=True).rstrip().endswith(thinking.open)
-        thought, answer = thinking.split(thinking.open * opened + text)
+        thought, answer = thinking.split(thinking.open + text if opened else text)
         # A call inside a thought does not count. With channels, a call has a channel of its own.
         spoken = text if thinking.header else answer
         reader = self.calls or (SYNTAXES["gpt-oss"] if thinking.header else None)
@@ -275,7 +275,7 @@ class Tokenizer:
         plain = not (message.get("tool_calls") or thought_of(message))
         if not template:
             require(plain, "a reply with tool calls or a field for its reasoning needs a chat template")
-            return self.encode(text_of(message)) + stops[:1] * finished
+            return self.encode(text_of(message)) + (stops[:1] if finished else [])
         options = episode.prompt.options
         if context[-1]["role"] == "assistant" and not episode.turns:
             require(plain, "a prefilled reply can continue only with text, not tool calls or reasoning")

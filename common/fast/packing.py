@@ -74,5 +74,5 @@ def queue(episodes: Sequence[Episode]) -> Queue:
     # Replies that share tokens still need a prediction for each, so those count too.
     added = [max(len(row) - n, episodes[i].length) for row, n, i in zip(rows, shared, order, strict=True)]
     begins_group = [True, *(keys[i][0] != keys[j][0] for i, j in pairwise(order))]
-    group_starts = list(accumulate((place * begins for place, begins in enumerate(begins_group)), max))
+    group_starts = list(accumulate((place if begins else 0 for place, begins in enumerate(begins_group)), max))
     return Queue(order, group_starts, lambda first, place: len(rows[first]) if place == first else added[place])

@@ -47,7 +47,8 @@ def finished_answer(
     conversation: Conversations, gold_answer: list[str], finished: list[bool], prompt_text: Sequence[str] = ()
 ) -> list[float]:
     """`answer`, but 0 for a truncated reply."""
-    return [score * done for score, done in zip(answer(conversation, gold_answer, prompt_text), finished, strict=True)]
+    scores = answer(conversation, gold_answer, prompt_text)
+    return [score if done else 0.0 for score, done in zip(scores, finished, strict=True)]
 
 
 def think_format(conversation: Conversations, prompt_text: list[str], prompts: Sequence[Any] = ()) -> list[float]:

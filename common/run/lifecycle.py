@@ -76,7 +76,7 @@ class Origin:
 class Run:
     """Every rank must call every method. `flags` goes to config.json. Keyword arguments are flags of the same names."""
 
-    origin: Origin  # the class has a default, for a run that is made without `from_flags`
+    origin: Origin  # common/_old_paths.py supplies a default, for a run that is made without `from_flags`
 
     def __init__(
         self,
