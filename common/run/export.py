@@ -79,7 +79,7 @@ def _kept_files(name: str, config_name: str) -> dict[Path, Path]:
         folder = Path(cached_file(name, config_name, local_files_only=True) or "").parent
     except (OSError, ValueError):  # transformers takes a missing folder for a hub id, and complains about that
         cause = f"The starting model {name}, whose files the export copies, has been moved or deleted."
-        raise UserError(f"{cause} Put it back, or pass its new place as --model.") from None
+        raise UserError(f"{cause} Put it back.") from None
     if not Path(name).is_dir():
         with suppress(Exception):  # without a network, the cache still has all that loading needed
             snapshot_download(name, revision=folder.name, allow_patterns=KEPT, ignore_patterns="*/*")
@@ -234,6 +234,7 @@ def export(
         try:
             with files.writing(folder):
                 shutil.rmtree(draft, ignore_errors=True)
+                _kept_files(policy.source.base, "config.json")  # if it has moved, say so before a merge loads it
                 model = _merged(policy, state, torch_dtype) if merging else policy.model
                 if is_adapter:
                     _save_adapter(policy, state, draft)
@@ -253,8 +254,8 @@ def export(
                 _add_stop_tokens(policy, draft / "generation_config.json")
                 (draft / "README.md").write_text(_model_card(policy, is_adapter, config, figures), encoding="utf-8")
                 files.publish(folder)
-        except UserError as error:
+        except Exception as error:  # the other ranks must hear of it, so that they can still save the step
             shutil.rmtree(draft, ignore_errors=True)
-            problems.append(str(error))
+            problems.append(str(error) if isinstance(error, UserError) else f"The export failed: {error!r}")
     if problems := ranks.gather(problems):
         raise UserError(problems[0])

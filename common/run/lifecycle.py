@@ -37,7 +37,7 @@ from common.run.metrics import Meter, now
 from common.run.stalls import Stalls
 
 OWN_FILES = ("config.json", "checkpoints", "model", "models", *JOURNALS)
-DATA_VERSION = 1  # raise it when the same files give other prompts, so that older runs still resume
+DATA_VERSION = 2  # raise it when the same files give other prompts, so that older runs still resume
 RECORDS = {"fingerprints", "earlier"}  # keys of config.json that are not flags, and that outlive a resume
 # Rounding alone gives a sampler_gap under 1e-4 in float32, and of 0.026 on SmolLM2-135M in bfloat16.
 MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}
@@ -256,7 +256,7 @@ class Run:
                         files.remove(path)
             if self.track:
                 self.logs.track(self.config)
-        self._export_if_due(done, again=False)  # the run may have stopped because this export failed
+        self._export_if_due(done, again=False)  # the run may have stopped before this export, or because it failed
         interrupts.listen(announce=ranks.rank() == 0)
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "_phase", "updating"))
         return done
@@ -327,8 +327,8 @@ class Run:
             if not cut or self._phase == "evaluating":
                 self._compare_ranks(step)
                 self._record(step, meter, profiler)
-                self._export_if_due(step, evaluated=not cut)
             self._save_or_stop(step, before, cut)
+            self._export_if_due(step)
         except BaseException:
             self._close()  # so that the progress bar does not print over the message
             raise
@@ -405,12 +405,12 @@ class Run:
         if step == self._first:  # fail now, and not at the first save, if a carried value cannot be saved
             checkpoints.carried_aside(self._carried_fields())
 
-    def _export_if_due(self, step: int, evaluated: bool = True, again: bool = True) -> None:
+    def _export_if_due(self, step: int, again: bool = True) -> None:
         """Export to models/. With `again`, an existing export is replaced."""
         folder = self.folder / "models" / f"step-{step:06d}"
         due = step and self.export_every and step % self.export_every == 0
         if due and (again or not ranks.gather([folder.exists()])[0]):
-            self._export(folder, step, evaluated)
+            self._export(folder, step)
 
     def _carried_fields(self) -> dict[str, dict[str, Any]]:
         return {name: self.origin.fields_of(name, value) for name, value in self.carried.items()}
@@ -421,13 +421,13 @@ class Run:
             self.logs.close()
             self._lock.close()
 
-    def _export(self, folder: Path, step: int, evaluated: bool = True) -> None:
+    def _export(self, folder: Path, step: int) -> None:
         evaluation = self.logs.last_evaluation() if self.logs else {}
         dtype = self.export_dtype or "float32"
         try:
             export(self.policy, folder, self.config, evaluation, dtype, self.merge_lora, self._start_sample)
         except UserError as error:
-            self._save(step, self._carried_fields(), evaluated)
+            self._save(step, self._carried_fields(), evaluated=True)
             self._close()
             fix = f"To export it and go on, add --resume --output-dir {self.folder}"
             raise UserError(f"{error}\nStep {step} is saved. {fix}") from None

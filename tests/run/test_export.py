@@ -133,6 +133,14 @@ def test_a_step_is_saved_when_its_start_has_moved_and_a_resume_exports_it(small,
     assert [row["step"] for row in metrics(run)] == [1, 2, 3]
 
 
+def test_a_step_is_saved_whatever_makes_its_export_fail(light, monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", lambda *_, **__: 1 / 0)
+    flags = light("gpo", export_every=1)
+    with pytest.raises(UserError, match="(?s)ZeroDivisionError.*Step 1 is saved"):
+        train("gpo", **flags)
+    assert weights(flags["output_dir"], 1)
+
+
 def test_an_export_that_lacks_a_weight_is_an_error(start, tmp_path, monkeypatch):
     def lossy(model, state):
         return {name: x for name, x in state.items() if name != "model.norm.weight"}
