@@ -58,18 +58,20 @@ def test_an_earlier_releases_run_resumes_on_other_rows_with_one_warning(tmp_path
     assert len(metrics(train(script, **flags, steps=3))) == 3
 
 
-def test_a_stored_run_of_version_2_resumes_with_the_episodes_that_it_carries(tmp_path, monkeypatch):
-    """Its script, which the run kept, is the second release's grpo.py with the replay diff of docs/forking.md."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats", tmp_path / "stored") / "2")
-    monkeypatch.syspath_prepend("run")
+@pytest.mark.parametrize(("version", "script"), [("2", "replay"), ("3", "rloo")])
+def test_a_stored_run_resumes_as_if_it_had_not_stopped(tmp_path, monkeypatch, capsys, version, script):
+    """replay.py is the second release's grpo.py with the replay diff of docs/forking.md, so it carries episodes."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats", tmp_path / "stored") / version)
+    monkeypatch.syspath_prepend("../2/run")
     flags = {"model": "../1/start", "dataset": "../1/rows.jsonl", "reward": "overlong", "save_rollouts": True}
     flags |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
-    flags |= {"holdout": 1, "kl_coef": 0.1, "steps": 3}
+    flags |= {"holdout": 1, "steps": 3} | ({"kl_coef": 0.1} if script == "replay" else {})
     before, stored = metrics("run"), weights("run", 2)
     for name, weight in naive.load("run/model").named_parameters(prefix="model"):
         assert torch.equal(weight, stored[name])
-    train("replay", **flags, output_dir="run", resume=True)
-    train("replay", **flags, output_dir="unbroken")
+    train(script, **flags, output_dir="run", resume=True)
+    assert "earlier release" not in capsys.readouterr().out
+    train(script, **flags, output_dir="unbroken")
     assert metrics("run")[:3] == before
     resumed, unbroken = ({k: x for k, x in metrics(run)[3].items() if x is not None} for run in ("run", "unbroken"))
     assert resumed == pytest.approx(unbroken, rel=1e-2, abs=1e-4)
