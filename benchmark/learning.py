@@ -30,9 +30,9 @@ class Args(StoreFlags):
 
 
 def gains(runs: Sequence[Curves], metric: str) -> np.ndarray:
-    """[seeds] how far a curve lies above its start, on average."""
+    """[seeds] how far a curve's median lies above its start. It is not the mean, because a healthy run can collapse."""
     _, values = aligned(runs, metric)
-    return values[:, 1:].mean(axis=1) - values[:, 0]
+    return np.median(values[:, 1:], axis=1) - values[:, 0]
 
 
 def allowed(stored: Sequence[Curves], metric: str, seeds: int) -> tuple[float, float]:
