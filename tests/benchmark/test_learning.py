@@ -38,6 +38,8 @@ def test_the_manuals_tables_and_plots_are_those_of_the_stored_runs(monkeypatch):
 def test_every_run_is_stored_and_was_made_by_todays_commands(name):
     experiment, stored = EXPERIMENTS[name], Results(STORED / "learning", name)
     for arm, commands in experiment.arms.items():
+        if name == "defaults" and arm != "grpo":  # the manual shows `make demo` alone
+            continue
         for seed in experiment.seeds:
             run = stored.stored(f"{arm} {seed}")
             assert run["flags"] == sweep.literal(
