@@ -61,7 +61,8 @@ DIFFERENT: dict[str, tuple[str, Row, Row]] = {
 
 def compare(script: str, options: Row, own_order: bool = False, own_positions: bool = False, **theirs: object) -> Row:
     """`gap` is the distance between the two final weights, over the distance that ours have moved."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+    quiet = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         folder = Path(scratch)
         steps = UPDATES // (options.get("epochs", 1) * options.get("minibatches", 1))
         values = options | dict(

@@ -71,9 +71,10 @@ def draw(panels: Sequence[Panel], path: Path) -> None:
                 bands.append((x.mean(0), y.mean(0), margin(y), line.colour))
         axes.set_ylim(axes.get_ylim())  # the interval of two seeds is so wide that it would flatten the curves
         for x, y, half, colour in bands:
-            axes.fill_between(x, y - half, y + half, color=colour, alpha=0.12, linewidth=0)
+            axes.fill_between(x, y - half, y + half, color=colour, alpha=0.3 / max(len(bands), 2), linewidth=0)
         axes.set_ylabel(panel.label, parse_math=False)
         axes.set(xlabel=panel.against[1], title=panel.title)
+        axes.locator_params("x", integer=True)
         axes.grid(alpha=0.2)
         axes.spines[["top", "right"]].set_visible(False)
     labels = [textwrap.fill(label, 40 * columns) for label in handles]
