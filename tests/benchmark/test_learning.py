@@ -84,7 +84,13 @@ def test_any_two_stored_seeds_agree_with_the_other_eight(script):
     runs = pages.stored_line("parity", script).runs
     for pair in combinations(range(10), 2):
         low, high = learning.allowed([run for i, run in enumerate(runs) if i not in pair], REWARD, 2)
-        assert 0 < low < learning.gains([runs[i] for i in pair], REWARD).mean() < high
+        assert low < learning.gains([runs[i] for i in pair], REWARD).mean() < high
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_make_reproduce_demands_a_gain(script):
+    low, _ = learning.allowed(pages.stored_line("parity", script).runs, REWARD, 2)
+    assert low > 0
 
 
 def test_healthy_reruns_fail_at_the_stated_rate(monkeypatch):
