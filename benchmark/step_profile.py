@@ -83,7 +83,8 @@ def measure(args: Args) -> Row:
         step = read_jsonl(f"{folder}/run/metrics.jsonl")[-1]["time/step"]
     for operation in profiles[0].key_averages():
         seconds[part_of(operation.key)] += operation.self_cpu_time_total / 1e6
-    parts = {part: round(value, 2) for part, value in seconds.most_common(5)}
+    parts = {part: round(value, 2) for part, value in seconds.most_common(4)}
+    parts[f"The other {len(seconds) - len(parts)} operations"] = round(seconds.total() - sum(parts.values()), 2)
     return {"seconds": round(step, 2), "parts": parts, "flops": flops[MULTIPLYING], "rate": round(matmul_rate())}
 
 
@@ -91,12 +92,16 @@ def main(args: Args) -> None:
     require(args.reprint or (linear.ENABLED and not torch.cuda.is_available()), "This needs an x86 CPU and no GPU.")
     results = Results(args.results, "profile", args.reprint)
     run = results.get("grpo-short", {"model": args.model, "gsm8k": args.gsm8k}, partial(measure, args))
-    parts = run["parts"] | {"All other operations, and Python": run["seconds"] - sum(run["parts"].values())}
+    parts = run["parts"] | {"Python, and the profiler itself": run["seconds"] - sum(run["parts"].values())}
     rows = [[part.replace("aten::", "torch's "), f"{x:.1f}", f"{x / run['seconds']:.0%}"] for part, x in parts.items()]
     publish(args.results, "profile", ["Part of the step", "Seconds", "Share"], rows)
-    rates = {"A large matrix product": run["rate"], "The whole step": run["flops"] / run["seconds"]}
+    rates = {
+        "One large matrix product": run["rate"],
+        "The step's products alone": run["flops"] / parts[MULTIPLYING],
+        "The whole step": run["flops"] / run["seconds"],
+    }
     rows = [[name, f"{rate / 1e9:.0f}", f"{rate / run['rate']:.0%}"] for name, rate in rates.items()]
-    publish(args.results, "profile-rate", ["", "GFLOP/s", "Share"], rows)
+    publish(args.results, "profile-rate", ["Rate of", "GFLOP/s", "Share"], rows)
 
 
 if __name__ == "__main__":
