@@ -116,6 +116,21 @@ def report(args: Args, runs: dict[tuple[str, str], list[Row]]) -> None:
     publish(args.results, "speed-detail", header, detail)
 
 
+def report_commits(args: Args, runs: dict[tuple[str, str], list[Row]]) -> None:
+    """Today's code against each commit among the trainers, repeat by repeat."""
+
+    def rate_and_peak(name: str, trainer: str) -> np.ndarray:
+        return np.array([(run["completion_tokens"] / run["time/step"], run["peak_gib"]) for run in runs[name, trainer]])
+
+    rows = []
+    for name, trainer in runs:
+        if trainer not in ("trl", "plainrl") and "plainrl" in args.trainers:
+            ratios = rate_and_peak(name, "plainrl") / rate_and_peak(name, trainer)
+            rows.append([name, trainer, *(spread(column, 2) for column in ratios.T)])
+    if rows:
+        publish(args.results, "speed-commits", ["Workload", "Against", "Ratio of tokens/s", "Ratio of peak GiB"], rows)
+
+
 def main(args: Args) -> None:
     results, runs = Results(args.results, "speed", args.reprint), defaultdict(list)
     for repeat in range(args.repeats):
@@ -124,6 +139,7 @@ def main(args: Args) -> None:
                 setting = tune_trl(args, results, name) if trainer == "trl" else {}
                 runs[name, trainer].append(run(args, results, name, trainer, repeat, seed=repeat, **setting))
     report(args, runs)
+    report_commits(args, runs)
     if torch.cuda.is_available():
         logprobs.main(logprobs.Args(results=args.results, reprint=args.reprint))
 

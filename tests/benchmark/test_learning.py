@@ -11,7 +11,7 @@ import processes  # noqa: F401, has the sweep's processes forked from the tests'
 import pytest
 from support import DIGITS, ROOT
 
-from benchmark import learning, lockstep, logprobs, speed
+from benchmark import learning, lockstep, logprobs, speed, step_profile
 from benchmark.lib import pages, reruns, store
 from benchmark.lib.experiments import EXPERIMENTS, REWARD, SCRIPTS, Experiment
 from benchmark.lib.files import STORED, read_jsonl, write_jsonl
@@ -22,11 +22,12 @@ from examples import parity as example
 
 def test_the_manuals_tables_and_plots_are_those_of_the_stored_runs(monkeypatch):
     tables, plots = {}, []
-    for module in (pages, speed, logprobs, lockstep):
+    for module in (pages, speed, step_profile, logprobs, lockstep):
         monkeypatch.setattr(module, "publish", lambda _, name, *table: tables.update({name: markdown(*table)}))
     monkeypatch.setattr(pages, "draw", lambda _, path: plots.append(path))
     pages.write()
-    speed.main(speed.Args(results=STORED, reprint=True, micro_batches=(1,)))
+    speed.main(speed.Args(results=STORED, reprint=True, micro_batches=(1,), trainers=("713b063", "plainrl", "trl")))
+    step_profile.main(step_profile.Args(results=STORED, reprint=True))
     logprobs.main(logprobs.Args(results=STORED, reprint=True))
     lockstep.main(StoreFlags(results=STORED, reprint=True))
     manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
