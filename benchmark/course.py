@@ -35,7 +35,7 @@ OUTCOME = re.compile(
 class Args(StoreFlags):
     """Exits with 1 if an outcome does not hold."""
 
-    seeds: int = 4  # how many
+    seeds: int = 10  # how many
     first_seed: int = 10  # the bounds were chosen on lower ones
 
 

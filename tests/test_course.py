@@ -34,14 +34,13 @@ def test_every_command_runs_briefly_and_gives_the_figures_that_the_results_name(
     assert len(figures) == len(rows) > 30
 
 
-def test_the_outcomes_held_on_every_stored_seed(monkeypatch):
+def test_the_outcomes_held_on_every_stored_seed_except_where_the_course_says_otherwise(monkeypatch):
     tables = []
     monkeypatch.setattr(course, "publish", lambda _, name, *table: tables.append(markdown(*table)))
-    course.main(course.Args(results=STORED, reprint=True))
-    assert f"<!-- table: course -->\n{tables[0]}<!-- end -->" in (ROOT / "docs/benchmarks.md").read_text()
-    monkeypatch.setattr(course, "holds", lambda outcome, figure: "truncated" not in outcome[0])
-    with pytest.raises(SystemExit, match="did not always hold:\nExercise 15, A: `truncated`"):
+    with pytest.raises(SystemExit, match=r"did not always hold:\nExercise 6, A: .*\nExercise 6, B: .*$"):
         course.main(course.Args(results=STORED, reprint=True))
+    assert f"<!-- table: course -->\n{tables[0]}<!-- end -->" in (ROOT / "docs/benchmarks.md").read_text()
+    course.main(course.Args(results=STORED, reprint=True, seeds=1))  # no exit where everything holds
 
 
 def test_solutions_and_results_are_folded_away():
