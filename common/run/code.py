@@ -4,7 +4,6 @@ import ast
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate, product
@@ -39,14 +38,17 @@ def launched(script: Path) -> Path:
     return main if main.suffix == ".py" and main.is_file() and not is_tool else script
 
 
-def _imports(file: Path) -> Iterator[tuple[int, str]]:
+@cache
+def _imports(source: bytes) -> list[tuple[int, str]]:
     """Each import's leading dots and dotted name. Imports inside functions count, though they may not have run yet."""
+    found = []
     with suppress(SyntaxError):  # Python reports it when the file is imported
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from ((0, alias.name) for alias in node.names)
+                found += [(0, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                yield from ((node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names)
+                found += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
+    return found
 
 
 def local_modules(file: Path, module: str = "") -> dict[str, Path]:
@@ -60,7 +62,7 @@ def local_modules(file: Path, module: str = "") -> dict[str, Path]:
         x for x in folders if not x.is_relative_to(sysconfig.get_path("stdlib")) and not any(x.glob("*.dist-info"))
     ]
     found = {file: ""}
-    waiting = [(file, dots, name) for dots, name in ([(0, module)] if module else _imports(file))]
+    waiting = [(file, dots, name) for dots, name in ([(0, module)] if module else _imports(file.read_bytes()))]
     while waiting:
         importer, dots, name = waiting.pop()
         if not dots and name.partition(".")[0] in NOT_LOCAL:
@@ -71,5 +73,5 @@ def local_modules(file: Path, module: str = "") -> dict[str, Path]:
             root, relative = next((place for place in places if Path(*place).is_file()), (None, ""))
             if root and (path := root / relative) not in found:
                 found[path] = str(package / relative)
-                waiting += [(path, *imported) for imported in _imports(path)]
+                waiting += [(path, *imported) for imported in _imports(path.read_bytes())]
     return {name: path for path, name in found.items() if name}
