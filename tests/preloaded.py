@@ -2,7 +2,7 @@
 
 import gc
 
-import peft  # noqa: F401
+import peft.tuners.lora.bnb  # noqa: F401, which peft would import with the first adapter
 import processes
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
