@@ -54,7 +54,7 @@ def panels(runs: Runs) -> list[Panel]:
 CLAIM = Claim(
     number=11,
     says="Stale samples need a correction: the clipped ratio helps, and an importance weight helps more",
-    advice="With stale samples, pass `--tis-cap`, and do not clip the ratio to the sampler",
+    advice="None: these runs are too short to rank the corrections",
     toy=TOY,
     prepare=prepare,
     arms=ARMS,
