@@ -142,7 +142,7 @@ def reward_model(folder: Path, figures: dict[str, Any]) -> None:
     tiny.make_tokenizer().save_pretrained(folder / "judge")
     operations, score = Operations(), RewardModel._score
 
-    def watched(model: RewardModel, rows: list[list[int]]) -> list[float]:
+    def watched(model: RewardModel, rows: list[Any]) -> list[float]:
         with operations:
             return score(model, rows)
 

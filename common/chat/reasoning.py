@@ -1,5 +1,6 @@
 """How each model family separates a completion's reasoning (its "thought") from its answer."""
 
+import re
 from typing import NamedTuple
 
 from common.episodes import Message
@@ -45,6 +46,12 @@ FAMILIES = {
 
 def thinking_of(template: str) -> Thinking:
     return next((thinking for sign, thinking in FAMILIES.items() if sign in template), THINK)
+
+
+def after_thought(text: str) -> str:
+    """A completion's text without its reasoning. If the reasoning never closes, nothing is left."""
+    tagged = re.sub(r"<(/?)(?:thinking|reasoning)>", r"<\1think>", text)
+    return THINK.split(tagged)[1] if THINK.state(tagged) else text
 
 
 def thought_of(message: Message) -> str:

@@ -14,7 +14,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from common.chat.reasoning import THINK
+from common.chat.reasoning import after_thought
 from common.errors import brief, require
 from common.rewards.numbers import (
     MAX_NUMBER_CHARS,
@@ -149,10 +149,6 @@ def is_sentence(gold: str) -> bool:
 # The completion's answer
 
 
-def _after_thought(reply: str) -> str:
-    return THINK.split(re.sub(r"<(/?)(?:thinking|reasoning)>", r"<\1think>", reply))[1]
-
-
 def _marked(reply: str, numeric: bool) -> list[str]:
     """What is in boxes, or else in answer tags, or else after ####. An empty box only repeats the prompt."""
     for found in boxed(reply), tagged(reply), re.findall(_HASHED_NUMBER if numeric else _HASHED_TEXT, reply):
@@ -206,7 +202,7 @@ def _matches(name: str, found: object) -> bool:
 
 def is_correct(reply: str, gold: str, strict: bool = False, question: str = "", finished: bool = True) -> bool:
     """Whether the completion's one answer is the gold one. With `strict`, only a marked answer counts."""
-    reply, names = _after_thought(reply), gold_names(gold)
+    reply, names = after_thought(reply), gold_names(gold)
     if not strict:
         names += _stated(gold, numeric=False)[-1:]  # the gold may be a whole sentence, such as `The answer is no.`
     if (choice := re.fullmatch(_CHOICE, gold[:1000])) and choice["letter"] <= "J":  # as in `B. wren`
@@ -216,7 +212,7 @@ def is_correct(reply: str, gold: str, strict: bool = False, question: str = "", 
 
 def as_latex(reply: str, question: str = "", finished: bool = True) -> str:
     """The completion's answer for math-verify: the marked answers, its own formulas, or its concluding number."""
-    reply = _after_thought(reply)
+    reply = after_thought(reply)
     marked = _marked(reply[-2000:], numeric=False)
     stated = " or ".join(_stated(reply if finished else whole_sentences(reply), numeric=True))
     reply = (stated or (reply if finished else ""))[-2000:]

@@ -1,5 +1,6 @@
 """A sequence classifier as a reward function."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from common import ranks
 from common.chat.messages import text_of
+from common.chat.reasoning import THINK, after_thought, with_thought
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Message
 from common.errors import require
@@ -16,12 +18,27 @@ from common.models.batches import padded
 from common.models.loader import loading
 
 BATCH_TOKENS = 4096
+Inputs = dict[str, list[int]]  # `input_ids`, and `token_type_ids` if the model tells the texts of a pair apart by them
+
+
+def _without_reasoning(messages: list[Message], prompt_text: str) -> list[Message]:
+    """The conversation as its user would see it. The prompt may have opened the completion's thought."""
+    opening = THINK.open if prompt_text.rstrip().endswith(THINK.open) else ""
+    shown = []
+    for message in messages:
+        if message["role"] == "assistant":
+            text = opening + text_of(message) if message is messages[-1] else text_of(message)
+            message = with_thought(message, "") | {"content": after_thought(text)}
+        shown.append(message)
+    return shown
 
 
 class RewardModel:
     """`ID` scores with the model's single output, and `ID:LABEL` with that label's probability."""
 
-    def __init__(self, spec: str, trust_remote_code: bool = False, precision: str = "auto") -> None:
+    def __init__(self, spec: str, trust_remote_code: bool = False, precision: str = "auto", continues: bool = True) -> None:
+        """`continues` says that a completion continues its prompt's text, as a base model's does."""
+        self.continues = continues
         self._options = {"dtype": ranks.compute_dtype(precision), "trust_remote_code": trust_remote_code}
         name, label = spec.rsplit(":", 1) if ":" in spec and not Path(spec).is_dir() else (spec, "")
         self.name = Path(name).name
@@ -65,25 +82,38 @@ class RewardModel:
         )
         return model.eval().to(ranks.device())
 
-    def _encode(self, messages: list[Message]) -> list[int]:
+    def _encode(self, messages: list[Message], prompt_text: str) -> Inputs:
         tokenizer, inner = self.tokenizer, self.tokenizer.inner
-        limit = min(inner.model_max_length, self.source.context)
+        limit, shown = min(inner.model_max_length, self.source.context), _without_reasoning(messages, prompt_text)
         if tokenizer.templated:
-            return tokenizer.encode(tokenizer.render(messages, open_reply=False))[-limit:]
-        # A base model's completion continues its prompt, with a space of its own if it needs one.
-        text = tokenizer.render(messages[:-1]) + text_of(messages[-1])
+            return {"input_ids": tokenizer.encode(tokenizer.render(shown, open_reply=False))[-limit:]}
+        prompt, reply = tokenizer.render(shown[:-1]), text_of(shown[-1])
+        if self.continues and reply == text_of(messages[-1]):  # it starts with a space of its own, if it needs one
+            texts = [[prompt + reply]]
+        elif inner.num_special_tokens_to_add(pair=True) > inner.num_special_tokens_to_add():
+            texts = [[prompt], [reply]]
+        else:  # this tokenizer would put nothing between the texts of a pair
+            texts = [[f"{prompt}\n{reply}"]]
         # The tokenizer adds its special tokens. One that is typed in the text stays plain text.
-        limit -= len(self._end)
-        return inner(text, truncation=True, max_length=limit, split_special_tokens=True)["input_ids"] + self._end
+        encoded = inner(*texts, truncation=True, max_length=limit - len(self._end), split_special_tokens=True)
+        inputs = {"input_ids": encoded["input_ids"][0] + self._end}
+        if len(texts) == 2 and getattr(self.source.config, "type_vocab_size", 0) > 1 and "token_type_ids" in encoded:
+            inputs["token_type_ids"] = encoded["token_type_ids"][0] + [1] * len(self._end)
+        return inputs
 
-    def _score(self, rows: list[list[int]]) -> list[float]:
+    def _score(self, batch: list[Inputs]) -> list[float]:
+        rows = [inputs["input_ids"] for inputs in batch]
         config = self.model.config.get_text_config()
         own = pad = getattr(config, "pad_token_id", None)
         if own is None:  # a decoder scores the last non-padding token, so pad with an id that ends no row
             pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         ids, mask = (x.to(ranks.device()) for x in padded(rows, value=pad or 0))
+        tensors = {"input_ids": ids, "attention_mask": mask}
+        if any("token_type_ids" in inputs for inputs in batch):
+            types = [inputs.get("token_type_ids", [0] * len(inputs["input_ids"])) for inputs in batch]
+            tensors["token_type_ids"] = padded(types, value=0)[0].to(ranks.device())
         config.pad_token_id = pad
-        logits = self.model(input_ids=ids, attention_mask=mask).logits.float()
+        logits = self.model(**tensors).logits.float()
         config.pad_token_id = own
         if self.label is None:
             return logits[:, 0].tolist()
@@ -91,12 +121,12 @@ class RewardModel:
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label].tolist()
 
     @torch.no_grad()
-    def __call__(self, conversation: list[list[Message]]) -> list[float]:
-        rows = list(map(self._encode, conversation))
-        waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
+    def __call__(self, conversation: list[list[Message]], prompt_text: Sequence[str] = ()) -> list[float]:
+        rows = list(map(self._encode, conversation, prompt_text or [""] * len(conversation)))
+        waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]["input_ids"]))
         scores: dict[int, float] = {}
         while waiting:
-            size = max(BATCH_TOKENS // len(rows[waiting[0]]), 1)
+            size = max(BATCH_TOKENS // len(rows[waiting[0]]["input_ids"]), 1)
             batch, waiting = waiting[:size], waiting[size:]
             scores.update(zip(batch, self._score([rows[i] for i in batch]), strict=True))
         return [scores[i] for i in range(len(rows))]

@@ -42,13 +42,14 @@ class Reward:
         self.required = {p.name for p in named if p.default is p.empty}
 
 
-def _load(spec: str, trust_remote_code: bool, precision: str) -> tuple[str, Callable[..., Any]]:
+def _load(spec: str, policy: Tokenizer, precision: str) -> tuple[str, Callable[..., Any]]:
     if spec == "math_verify":
         import_extra("math_verify", "math-verify", "--reward math_verify")
     if spec in REWARDS:
         return spec, REWARDS[spec]
     if spec.startswith("model:"):
-        model = RewardModel(spec.removeprefix("model:"), trust_remote_code, precision)
+        continues = not policy.templated and policy.source.kind != "encoder-decoder"
+        model = RewardModel(spec.removeprefix("model:"), policy.source.trust_remote_code, precision, continues)
         return model.name, model
     choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function, module:function or model:ID[:LABEL]."
     require(".py" in spec or ":" in spec, f"--reward {spec} is unknown. {choices}")
@@ -147,7 +148,7 @@ class Rewards:
         require(all(map(math.isfinite, weights)), "--reward-weights must be finite.")
         self.rewards: list[Reward] = []
         for number, (spec, weight) in enumerate(zip(specs, weights or [1.0] * len(specs), strict=True), 1):
-            name, function = _load(spec, tokenizer.source.trust_remote_code, precision)
+            name, function = _load(spec, tokenizer, precision)
             taken = any(reward.name == name for reward in self.rewards)
             self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
         self.needs_gold = any("gold_answer" in reward.takes for reward in self.rewards)
