@@ -14,13 +14,14 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from common import ranks
-from common.chat.messages import as_content, as_messages, conversation_of
+from common.chat.messages import ListText, as_content, as_messages, conversation_of
 from common.chat.seeding import Seeded
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.console import printable
 from common.episodes import Episode, Message
 from common.errors import UserError, brief, located, require
+from common.interrupts import Interrupted
 
 MAX_ANSWER_CHARS = 2**20
 CALL_FAILED = "tool_call_failed"  # in an episode's `notes`: true or false for each call that ran
@@ -50,17 +51,21 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
 async def _awaited(result: Awaitable[Any]) -> Any:
     try:
         return await result
-    except Exception as error:
+    except (Interrupted, KeyboardInterrupt):
+        raise
+    except BaseException as error:
         return error
 
 
 def _attempt(tools: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
-    """The tool's result, or its exception."""
+    """The tool's result, or its exception. Even `exit()` is only a failed call, since the model may have asked for it."""
     if name not in tools:
         return LookupError(f"Tool {name} not found.")
     try:
         result = tools[name](**copy.deepcopy(arguments))
-    except Exception as error:
+    except (Interrupted, KeyboardInterrupt):
+        raise
+    except BaseException as error:
         return error
     return _awaited(result) if inspect.isawaitable(result) else result
 
@@ -145,17 +150,18 @@ class Environment:
                 attempts.append((f"The tool {call['name']}", Seeded(attempt, seed)))
         answers: dict[int, list[Message]] = {}
         for (episode, call), result in zip(calls, call_all(attempts), strict=True):
-            failed = isinstance(result, Exception)
+            failed = isinstance(result, BaseException)
             episode.notes.setdefault(CALL_FAILED, []).append(failed)
             if failed:
                 self._report(call["name"], result)
-                result = {"error": str(result)}
+                result = {"error": str(result) if isinstance(result, Exception) else repr(result)}
             # The model can write a lone surrogate in a call, and a tool may return it.
             text = str(result).encode(errors="replace").decode()
+            text = ListText(text, result) if isinstance(result, list) else text
             answers.setdefault(id(episode), []).append({"role": "tool", "name": call["name"], "content": text})
         return answers
 
-    def _report(self, name: str, error: Exception) -> None:
+    def _report(self, name: str, error: BaseException) -> None:
         """Print a tool's first traceback. A call with a wrong name or wrong arguments has no traceback."""
         frames = error.__traceback__ and error.__traceback__.tb_next
         if frames and name not in self._reported:

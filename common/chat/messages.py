@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from common.episodes import Episode, Message
 from common.errors import UserError, brief, require
@@ -12,6 +12,27 @@ SPEAKERS = dict.fromkeys(("human", "user"), "user") | {"system": "system", "tool
 SPEAKERS |= dict.fromkeys(("assistant", "model", "gpt", "chatgpt", "bot", "ai"), "assistant")
 SHAREGPT_SPEAKERS = SPEAKERS | {"observation": "tool"}
 PYTHON_TEXT = "the cell {} is Python's text for a list or a dict, and not JSON. Save the data as JSONL"
+
+
+class ListText(str):
+    """A tool's result that is a list. The model and the logs read this text, and the user's rewards get the list."""
+
+    items: list[Any]
+
+    def __new__(cls, text: str, items: list[Any]) -> Self:
+        made = super().__new__(cls, text)
+        made.items = list(items)
+        return made
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # other ranks and checkpoints get the text alone, since an item may be any object
+
+
+def with_lists(messages: list[Message]) -> list[Message]:
+    return [m | {"content": [*m["content"].items]} if isinstance(m.get("content"), ListText) else m for m in messages]
 
 
 def normal(name: str) -> str:

@@ -13,7 +13,7 @@ import torch
 class Seeded:
     """Calls `function` with generator states of its own, so its draws depend on `seed` and on no other call."""
 
-    def __init__(self, function: Callable[[], Any], seed: tuple[int, ...]) -> None:
+    def __init__(self, function: Callable[[], Any], seed: tuple[int | str, ...]) -> None:
         number = random.Random(repr(seed)).getrandbits(32)
         self.function = function
         self.states: tuple[Any, ...] = (

@@ -58,7 +58,8 @@ def load_splits(
 ) -> tuple[list[Item], list[Item], str, str]:
     """The training items, the held-out items, the training items' fingerprint, and what an evaluation covers.
 
-    `load(source, held_out)` reads one source. Each held-out prompt is given the name of its set.
+    `load(source, held_out)` reads one source. Each held-out prompt is given the name of its set. In the last
+    result, which is empty without held-out data, `{rows}` stands for the number of rows that an evaluation scored.
     """
     require(dataset, "--dataset needs at least one source.")
     train = [item for source in dataset for item in load(source, False)]
@@ -78,11 +79,11 @@ def load_splits(
         for number in sorted(random.Random(0).sample(range(len(items)), min(eval_prompts or len(items), len(items)))):
             _prompt(items[number]).held_out = name
             held_out.append(items[number])
-    coverage = f"The evaluation covers {len(held_out):,} of the {sum(map(len, sets)):,} usable rows of its data."
+    coverage = f"The evaluation covers {{rows}} of the {sum(map(len, sets)):,} usable rows of its data."
     if eval_dataset and check_overlap:
         seen = {*map(_key, train)}
         leaked = sum(_key(item) in seen for item in held_out)
-        coverage += f" {leaked:,} of these {len(held_out):,} prompts are in the training data too."
+        coverage += f" {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too."
         if leaked:
             say(f"Warning: {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too.")
-    return train, held_out, fingerprint(train, _contents), coverage
+    return train, held_out, fingerprint(train, _contents), coverage if held_out else ""

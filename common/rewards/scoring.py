@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import json
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
-from common.chat.messages import as_messages, conversation_of, normal
+from common.chat.messages import as_messages, conversation_of, normal, with_lists
+from common.chat.seeding import Seeded
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
-from common.console import say
 from common.episodes import Episode
 from common.errors import UserCodeError, UserError, brief, import_extra, require
 from common.rewards.builtin_rewards import REWARDS
@@ -40,6 +41,7 @@ class Reward:
         self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self.takes = {p.name for p in named}.union(STANDARD_INPUTS if self.takes_all else ())
         self.required = {p.name for p in named if p.default is p.empty}
+        self.is_built_in = isinstance(self.function, RewardModel) or self.function in REWARDS.values()
 
 
 def _load(spec: str, policy: Tokenizer, precision: str) -> tuple[str, Callable[..., Any]]:
@@ -176,10 +178,9 @@ class Rewards:
         """Pass these columns to rewards, also under normalized names. Refuse a function that needs a missing one."""
         self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
         for reward in self.rewards:
-            hidden = ", ".join(sorted(reward.takes & {*STANDARD_INPUTS, *EXTRA_INPUTS} & {*names}))
-            if hidden and reward.function not in REWARDS.values():
-                fix = "Rename the column to read it."
-                say(f"Warning: the reward {reward.name} gets plainrl's own {hidden}, and not the data's column. {fix}")
+            for name in () if reward.is_built_in else sorted(reward.takes & {*EXTRA_INPUTS} & {*self.columns}):
+                cause = f"The reward {reward.name} takes `{name}`, which is both plainrl's own argument and a column"
+                raise UserError(f"{cause} of the data. Rename the column, and the argument too if it means the column.")
             missing = reward.required - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
             missing -= {"environments"} if self._environments else set()
             cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
@@ -196,6 +197,7 @@ class Rewards:
         self, reward: Reward, episodes: Sequence[Episode], state: Any, logged: dict[str, list[float]]
     ) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:
+            require(isinstance(name, str), f"The reward {reward.name} gave log_metric the name {name!r}. Use text.")
             values = logged.setdefault(name, [])
             values.append(float(value))
             for episode in episodes:
@@ -204,6 +206,11 @@ class Rewards:
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for episode, value in zip(episodes, values, strict=True):
                 episode.notes[column] = _plain(value)
+                try:  # now, while an error still saves the run
+                    json.dumps(episode.notes, default=str)
+                except (TypeError, ValueError) as error:
+                    cause = f"The reward {reward.name} gave log_extra {brief(value, 80)} as {column!r}"
+                    raise UserError(f"{cause}, which JSON cannot hold: {brief(error)}.") from None
 
         lists: dict[str, Callable[[Episode], Any]] = {
             "prompts": lambda e: as_messages(e.prompt.content) if self.conversational else e.prompt.content,
@@ -223,6 +230,8 @@ class Rewards:
                 inputs[name] = [copy.deepcopy(_cell(episode.prompt.columns, name)) for episode in episodes]
         for name in reward.takes & lists.keys():
             inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
+            if name in ("completions", "conversation") and not reward.is_built_in:
+                inputs[name] = [x if isinstance(x, str) else with_lists(x) for x in inputs[name]]
         if self._environments and (reward.takes_all or "environments" in reward.takes):
             inputs["environments"] = self._environments(episodes)
         return inputs
@@ -233,10 +242,10 @@ class Rewards:
             return
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps, epoch=self.epoch)
         logged: dict[str, list[float]] = {}
-        calls = [
-            (f"The reward {r.name}", partial(r.function, **self._inputs(r, episodes, state, logged)))
-            for r in self.rewards
-        ]
+        calls = []
+        for reward in self.rewards:
+            call = partial(reward.function, **self._inputs(reward, episodes, state, logged))
+            calls.append((f"The reward {reward.name}", Seeded(call, (reward.name, step, *episodes[0].seed))))
         weighted = tuple(reward.name for reward in self.rewards if reward.weight)
         for episode in episodes:  # pass@k reads the first score, so add these before any `log_metric`
             episode.scores |= {reward.name: math.nan for reward in self.rewards}

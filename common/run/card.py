@@ -50,7 +50,10 @@ def model_card(record: Record, base: str, is_adapter: bool, evaluation: dict[str
     ]
     if evaluation:
         when = f"after step {evaluation['step']}" if evaluation["step"] else "before training"
-        sections += [f"## Last evaluation, {when}", coverage, code_block(json.dumps(evaluation, indent=2))]
+        sections.append(f"## Last evaluation, {when}")
+        if "eval/rows" in evaluation:
+            sections.append(coverage.replace("{rows}", f"{evaluation['eval/rows']:,}"))
+        sections.append(code_block(json.dumps(evaluation, indent=2)))
     settings = _public({name: config[name] for name in hints if name not in ("output_dir", "config")}, hints)
     settings |= {name: config[name] for name in ("world_size", "commits", "fingerprints")}
     settings["versions"] = {os.path.basename(name): version for name, version in config["versions"].items()}

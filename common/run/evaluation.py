@@ -1,4 +1,4 @@
-"""Evaluation metrics: pass@k, the standard error, and the split by held-out set."""
+"""Evaluation metrics: pass@k, the standard error, what was scored, and the split by held-out set."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,40 @@ def held_out_sets(prompts: Sequence[Prompt]) -> dict[str, list[int]]:
     return {"eval/": list(range(len(prompts)))} | (sets if len(sets) > 1 else {})
 
 
+def _rows(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """Each row's samples. They stay together, even if an environment gave them different prompts."""
+    return [list(samples) for _, samples in groupby(episodes, key=lambda e: e.seed[:-1] or id(e))]
+
+
+def _scored(episode: Episode, name: str) -> bool:
+    return not math.isnan(episode.scores.get(name, math.nan))
+
+
+def ambiguous_totals(episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes whose total leaves out a reward function that may have failed on them.
+
+    None is taken to mean "another task" only if the function scores something, and all or none of each row's samples.
+    One sample shows no such pattern, so then it must score all or none of each set.
+    """
+    units = _rows(episodes)
+    if len(units) == len(episodes):
+        units = [list(members) for _, members in groupby(episodes, key=lambda episode: episode.prompt.held_out)]
+    doubtful = []
+    for name in {name for episode in episodes for name in episode.rewarded_by}:
+        patterns = [{_scored(episode, name) for episode in unit} for unit in units]
+        if {True, False} in patterns or {True} not in patterns:
+            doubtful.append(name)
+    return [e for e in episodes if not math.isnan(e.reward) and not all(_scored(e, name) for name in doubtful)]
+
+
+def what_was_scored(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The number of rows that have a total, and the share of the completions that each reward function scored."""
+    metrics: dict[str, float] = {"rows": sum(any(not math.isnan(e.reward) for e in row) for row in _rows(episodes))}
+    for name in {name for episode in episodes for name in episode.rewarded_by}:
+        metrics[f"reward/{name}/scored"] = fmean(_scored(episode, name) for episode in episodes)
+    return metrics
+
+
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples, drawn without replacement, are not all wrong (Chen et al., 2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
@@ -28,9 +62,8 @@ def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
     Both weight each prompt equally, even if it has several rows. The mean reward weights each row equally.
     """
     groups: dict[object, list[Episode]] = {}
-    # A row's samples stay together, even if an environment gave them different prompts.
-    for _, (first, *rest) in groupby(episodes, key=lambda e: e.seed[:-1] or id(e)):
-        groups.setdefault(problem(first.prompt), []).extend([first, *rest])
+    for row in _rows(episodes):
+        groups.setdefault(problem(row[0].prompt), []).extend(row)
     scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups.values())
     means = [fmean(rewards) for rewards in scored if rewards]
     metrics = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}

@@ -156,8 +156,10 @@ class Logs:
         if held_out:
             scores = {name: value for name, value in known.items() if name.startswith("eval/")}
             self.evaluations[1:] = [(step, scores, texts["eval/samples"])]
-            shown = [name for name in scores if not name.endswith(("/min", "/max", "/unscored"))]
-            say(f"Step {step}, held out: " + ", ".join(f"{name[5:]} {scores[name]:.3f}" for name in shown))
+            shown = {name[5:]: x for name, x in scores.items() if not name.endswith(("/min", "/max", "/unscored"))}
+            shown = {name: x for name, x in shown.items() if not (name.endswith("/scored") and x == 1)}
+            figures = [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.3f}" for name, x in shown.items()]
+            say(f"Step {step}, held out: {', '.join(figures)}")
 
     def _progress(self, step: int, values: dict[str, float]) -> None:
         fields = [form.format(values[name]) for name, form in ON_THE_BAR.items() if name in values]

@@ -15,15 +15,21 @@ from torch import Tensor
 
 from common import ranks
 from common.chat.environment import CALL_FAILED
+from common.console import say
 from common.episodes import Episode
 from common.errors import require
-from common.run.evaluation import held_out_sets, over_prompts
+from common.run.evaluation import ambiguous_totals, held_out_sets, over_prompts, what_was_scored
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 UNSHARED_GRADIENT = (
     "The ranks have different gradient norms, so they did not share their gradients. Usually the script calls the "
     "policy directly, as in `policy(batch)`. Compute everything that has a gradient through the `model` that DDP wraps."
+)
+AMBIGUOUS_TOTAL = (
+    "A reward function gave them None, which may be a failure or mean another task. So eval/reward/mean is left out: "
+    "see each function's mean, and the share that it scored. If None means another task, give each task its own "
+    "--eval-dataset file, or raise --eval-samples."
 )
 
 
@@ -94,6 +100,24 @@ class Meter:
             share = sum(failed) / len(failed) if failed else math.nan
             self.set({f"{prefix}tool_calls": len(failed) / len(episodes), f"{prefix}tool_failures": share})
 
+    def _describe_held_out(self, episodes: Sequence[Episode]) -> None:
+        """A set with an ambiguous total has no overall reward, since a failed judge might have raised it."""
+        self.held_out = episodes
+        sets = held_out_sets([episode.prompt for episode in episodes])
+        for prefix, numbers in sets.items():
+            self.set({prefix + name: x for name, x in what_was_scored([episodes[i] for i in numbers]).items()})
+        if ambiguous := ambiguous_totals(episodes):
+            say(f"{len(ambiguous):,} held-out completions have no total. {AMBIGUOUS_TOTAL}")
+        for episode in ambiguous:
+            episode.reward = math.nan
+        without_total = {id(episode) for episode in ambiguous}
+        for prefix, numbers in sets.items():
+            members = [episodes[i] for i in numbers]
+            self._summarise(members, prefix)
+            self.set({prefix + name: value for name, value in over_prompts(members).items()})
+            if any(id(episode) in without_total for episode in members):
+                self.set({f"{prefix}reward/{name}": math.nan for name in ("mean", "min", "max", "stderr")})
+
     def describe_tokens(self, name: str, values: Tensor) -> None:
         """Record the mean of a per-token metric [N] over the sampled tokens of the held-out episodes."""
         each = values.cpu().split([episode.length for episode in self.held_out])
@@ -110,11 +134,7 @@ class Meter:
         if not episodes:
             return
         if held_out:
-            self.held_out = episodes
-            for prefix, numbers in held_out_sets([episode.prompt for episode in episodes]).items():
-                members = [episodes[i] for i in numbers]
-                self._summarise(members, prefix)
-                self.set({prefix + name: value for name, value in over_prompts(members).items()})
+            self._describe_held_out(episodes)
             return
         self.episodes = episodes
         self._summarise(episodes, "")
