@@ -9,7 +9,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from common.chat.messages import PYTHON_TEXT, as_content, from_json, from_transcript, text_of
+from common.chat.messages import PYTHON_TEXT, as_content, as_messages, from_json, from_transcript, text_of
 from common.data.readers import NO_HEADER, Row, normal
 from common.episodes import Message
 from common.errors import UserError, brief, located, require
@@ -19,6 +19,7 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", 
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
 LAST_ROLES = {"user", "assistant", "system", "developer", "tool", "ipython", "function", "observation", "environment"}
 CHOICES = {"choices", "options", "endings", "candidates", "answer_choices", "mc1_targets"}
+ONE_CHOICE = re.compile(r"(?:option|choice)?_?([a-j])")  # the name of a column that has a single choice
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
 PROMPT_SHAPES = (
     'A prompt looks like "2+2?" or like [{"role": "user", "content": "2+2?"}]. '
@@ -115,7 +116,7 @@ class Columns:
         self, row: Row, template: str | None, answer: str | None, transcripts: bool = False, optional: bool = False
     ) -> None:
         """With `transcripts`, `Human: ... Assistant: ...` becomes messages. An `optional` prompt may be absent."""
-        self.template, self.transcripts = template, transcripts
+        self.template, self.transcripts, self.optional = template, transcripts, optional
         self.prompt = first_present(row, PROMPT_COLUMNS)
         parts = [laid_out(cell(row, name, None)) for name in ("instruction", "output")]
         if self.prompt == "text" and all(part and part in laid_out(cell(row, "text")) for part in parts):
@@ -158,6 +159,28 @@ class Columns:
             fix = "Give the choices' letters instead."
             raise UserError(f"{numbers[0][0]}: every gold answer may be a choice's index or its text. {fix}")
 
+    def _require_choices_shown(self, row: Row, content: str | list[Message], gold: Any) -> None:
+        """No column enters the prompt by itself, and a question without its choices is another question."""
+        letters = {match[1]: name for name in row if (match := ONE_CHOICE.fullmatch(_normal(name)))}
+        if len(letters) > 1 and str(gold).casefold() in letters:
+            fields = [f"{letter.upper()}. {{{name}}}" for letter, name in letters.items()]
+            choices = [row[name] for name in letters.values()]
+        elif column := next((name for name in row if _normal(name) in CHOICES and row[name]), None):
+            fields, choices = [f"{{{column}}}"], _choices(row[column])
+        else:
+            return
+        if isinstance(choices, dict):
+            choices = choices.get("text") or [*choices.values()]
+        asked = "\n".join(map(text_of, as_messages(content)))
+        shown = all(laid_out(x) in asked for x in (choices if isinstance(choices, list) else [choices]))
+        if shown and type(gold) is not int:  # an index means nothing until the choices have letters
+            return
+        question = f"{{{self.prompt}}}"
+        template = "\\n".join([question, *fields])
+        fix = f"Pass --prompt $'{template}'" if isinstance(content, str) else "Put them in the messages, with letters"
+        cause = f"the row has choices, {brief(choices, 60)}, which the prompt does not list for the model"
+        raise UserError(f"{cause}. {fix}. To use the prompt and the gold answer as they are, pass --prompt '{question}'")
+
     def read(self, row: Row, needs_gold: bool = False) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""
         content = fill(self.template or (f"{{{self.prompt}}}" if self.prompt else ""), row)
@@ -172,6 +195,8 @@ class Columns:
         elif isinstance(content, list) and content and content[-1]["role"] not in LAST_ROLES:
             cause = f"the last message has the role {brief(content[-1]['role'])}, and may be the answer"
             raise UserError(f"{cause}. Call its role user or assistant")
+        if not (self.template or self.optional):
+            self._require_choices_shown(row, content, gold)
         choices = _choices(cell(row, self.choices)) if self.choices else None
         if self.numbers_are_indices and re.fullmatch(r"\d\d?", str(gold)):
             gold = int(str(gold))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from common.chat.messages import as_messages, from_json, text_of
+from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.builtin_tasks import TASKS
@@ -81,14 +81,18 @@ def _encode(group: Group, prompt: Prompt, tokenizer: Tokenizer, limit: int) -> G
     return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
 
 
-def _remove_repeated_prompts(episodes: Sequence[Episode], tokenizer: Tokenizer) -> None:
-    """Some files store the whole text in each completion. One completion may echo its prompt, but not all of them."""
-    written = [episode for episode in episodes if any(map(text_of, episode.turns))]
-    texts = [(episode.prompt.content, text_of(episode.turns[0])) for episode in written]
-    if all(isinstance(prompt, str) and prompt and text.startswith(prompt) for prompt, text in texts):
+def _remove_repeated_prompts(written: Sequence[Episode], tokenizer: Tokenizer) -> None:
+    """Some files store the whole text in each completion. One completion may echo its prompt, but not all of them.
+
+    `written` has the completions that were given as text. A chat model may be meant to repeat its prompt.
+    """
+    texts = [(episode.prompt.content, episode.text) for episode in written]
+    if texts and all(isinstance(prompt, str) and prompt and text.startswith(prompt) for prompt, text in texts):
+        cause = f"every completion begins with its prompt, as {brief(texts[0][1], 60)} does, which is ambiguous in a chat"
+        fix = 'Remove the prompt from them or, to train on it too, write each as [{"role": "assistant", "content": ...}]'
+        require(not tokenizer.templated, f"{cause}. {fix}")
         for episode, (prompt, text) in zip(written, texts, strict=True):
-            rest = text[len(prompt) :]
-            episode.turns[0] = episode.turns[0] | {"content": rest.lstrip() if tokenizer.templated else rest}
+            episode.turns = as_messages(text[len(prompt) :], "assistant")
 
 
 def load_groups(
@@ -107,6 +111,7 @@ def load_groups(
     # Each row is a group, except that flat rows with the same prompt, images and settings share one.
     prompts: dict[object, tuple[str, Prompt]] = {}
     episodes: dict[int, Group] = defaultdict(list)  # by the `id` of their prompt
+    as_text = []
     for where, row in rows:
         with located(where):
             content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
@@ -114,13 +119,15 @@ def load_groups(
             key = repr((content, images, form.settings(row))) if shape == "completion" else where
             _, prompt = prompts.setdefault(key, (where, Prompt((), content, row)))
             finished = _per_completion(row, "finished", [True] * len(scores))
-            episodes[id(prompt)] += [
-                Episode(prompt, turns=as_messages(reply, "assistant"), reward=score, finished=bool(score_of(ended)))
-                for reply, score, ended in zip(completions, scores, finished, strict=True)
-            ]
+            for reply, score, ended in zip(completions, scores, finished, strict=True):
+                turns = as_messages(reply, "assistant")
+                episodes[id(prompt)].append(Episode(prompt, turns=turns, reward=score, finished=bool(score_of(ended))))
+                if reply and isinstance(reply, str):
+                    as_text.append(episodes[id(prompt)][-1])
 
     if "prompt_ids" not in first:
-        _remove_repeated_prompts([episode for group in episodes.values() for episode in group], form.tokenizer)
+        with located(source):
+            _remove_repeated_prompts(as_text, form.tokenizer)
     model = form.tokenizer.source
     tally = Tally(source, held_out)
     ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts

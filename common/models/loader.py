@@ -62,6 +62,11 @@ class Source:
             found = find_adapter_config_file(name, revision=COMMITS.get(name))
             self.adapter = json.loads(Path(found).read_text()) if found else None
             self.base = self.adapter["base_model_name_or_path"] if self.adapter else name
+        what = f"the base model {self.base}, which adapter_config.json of {name} names" if self.adapter else ""
+        is_hub_id = isinstance(self.base, str) and not self.base.startswith((".", "/")) and self.base.count("/") < 2
+        fix = "Put it back, or correct base_model_name_or_path in that file."
+        require(not what or is_hub_id or Path(str(self.base)).is_dir(), f"Cannot load {what}: it is missing. {fix}")
+        with loading(what or f"the model {name}"):
             _pin(self.base, (self.adapter or {}).get("revision"))
             self.commit = COMMITS.get(self.base)  # None for a folder
             self.config = AutoConfig.from_pretrained(
