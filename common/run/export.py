@@ -7,80 +7,31 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, GenerationConfig
-from transformers.dynamic_module_utils import get_relative_import_files
-from transformers.utils import cached_file
 
 from common import ranks
-from common.chat.images import PROCESSOR_FILES
 from common.console import say
-from common.errors import UserError, require
+from common.errors import require
 from common.models import loader, lora
-from common.models.loader import COMMITS, Source
+from common.models.loader import Source
 from common.policy import Policy
-from common.run import files
+from common.run import files, start_files
 
-# The only files that are copied, with the tokenizer's own and the code that these name. The folder may have others.
-CONFIGS = ["config.json", "tokenizer_config.json", *PROCESSOR_FILES]
-KEPT = [*CONFIGS, "generation_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json"]
-KEPT += ["vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v?", "spiece.model"]
-KEPT += ["tekken.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
-KEPT += [name + suffix for name in ("LICENSE", "NOTICE") for suffix in ("", ".txt", ".md")]
 # The settings of generation_config.json that cannot change a greedy completion. Training ignored the others.
 GENERATION = {"bos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version", "max_length"}
 GENERATION |= {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "cache_implementation"}
 # These get neutral values. If they were removed, an adapter would get its base model's values.
 NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "num_beams": 1}
-
-
-def _named_code(folder: Path) -> set[Path]:
-    """The modules that an `auto_map` names, as "module.Class", and those that they import."""
-    maps = [json.loads(path.read_bytes()).get("auto_map") for name in CONFIGS if (path := folder / name).exists()]
-    named = [path for path in folder.glob("*.py") if f'"{path.stem}.' in json.dumps(maps)]
-    return {Path(file) for path in named for file in (path, *get_relative_import_files(path))}
-
-
-def _kept_files(name: str, config_name: str, tokenizer_files: Iterable[str] = ()) -> dict[Path, Path]:
-    """The files of a folder or hub id, by their paths inside it."""
-    patterns, commit = [*KEPT, *tokenizer_files], COMMITS.get(name)
-    try:
-        folder = Path(cached_file(name, config_name, revision=commit, local_files_only=True) or "").parent
-    except (OSError, ValueError):  # transformers takes a missing folder for a hub id, and complains about that
-        cause = f"The starting model {name}, whose files the export copies, has been moved or deleted."
-        raise UserError(f"{cause} Put it back.") from None
-    if commit:
-        with suppress(Exception):  # without a network, the cache still has all that loading needed
-            snapshot_download(name, revision=commit, allow_patterns=[*patterns, "*.py"], ignore_patterns="*/*")
-    paths = {path for pattern in patterns for path in folder.glob(pattern)} | _named_code(folder)
-    return {path.relative_to(folder): path for path in paths}
-
-
-def _copy_start(policy: Policy, folder: Path) -> None:
-    source, tokenizer = policy.source, policy.tokenizer
-    tokenizer_files = tokenizer.inner.vocab_files_names.values()
-    kept = _kept_files(source.base, "config.json", tokenizer_files)
-    if source.adapter:
-        own = _kept_files(source.name, "adapter_config.json", tokenizer_files)
-        if Path("tokenizer_config.json") in own:  # these two would override the adapter's own tokenizer
-            kept = {name: x for name, x in kept.items() if name.stem not in ("special_tokens_map", "added_tokens")}
-        kept |= own
-    if tokenizer.processor_options:
-        tokenizer.processor.save_pretrained(folder)
-    for name, path in kept.items():
-        if not ("processor" in name.name and (folder / name).exists()):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
 
 
 def _has_same_tokenizer(policy: Policy, folder: Path) -> bool:
@@ -217,7 +168,7 @@ def export(
         if ranks.rank() != 0:
             return
         shutil.rmtree(draft, ignore_errors=True)
-        _kept_files(policy.source.base, "config.json")  # if it has moved, say so before a merge loads it
+        start_files.kept_files(policy.source.base, "config.json")  # if it has moved, say so before a merge loads it
         model = _merged(policy, state, torch_dtype) if merging else policy.model
         if is_adapter:
             _save_adapter(policy, state, draft)
@@ -225,7 +176,7 @@ def export(
             _save_whole(model, None if merging else state, draft)
         if start_sample is not None and not policy.save_adapter:
             _warn_of_rounding(start_sample, sample_weights([*model.parameters()]), torch_dtype)
-        _copy_start(policy, draft)
+        start_files.copy(policy, draft)
         if is_adapter:
             (draft / "config.json").unlink()  # or transformers would look here for the base's weights
         else:
