@@ -256,6 +256,7 @@ def update(
 ) -> None:
     batches = policy.micro_batches(experience.episodes)
     for batch in batches:
+        ranks.stop_if_interrupted()  # only before the step's first optimizer step
         inputs = {name: flat[batch.index] for name, flat in experience.tokens.items()}
         # DDP exchanges gradients only after the last micro-batch.
         with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
@@ -386,9 +387,9 @@ def due(step: int, every: int) -> bool:
 
 
 def main(args: Args) -> None:
-    """On Ctrl-C, SIGTERM or a closed terminal, the run finishes its step, saves a checkpoint and exits.
+    """On Ctrl-C, SIGTERM or a closed terminal, the run saves a checkpoint of its last finished step and exits.
 
-    A second Ctrl-C exits without saving. The earlier checkpoints stay valid.
+    A step is abandoned between two micro-batches, unless it has already changed the weights. Then it is finished first.
     """
     args.check()
     torch.manual_seed(args.seed)
@@ -410,14 +411,15 @@ def main(args: Args) -> None:
     done = run.start(policy, optimizer, order=task.order)
     if run.evaluation_pending:  # before training, or if the run was stopped during an evaluation
         meter = Meter()
-        evaluate(policy, reference, task, args, meter)
+        with run.may_stop(after=done, evaluating=meter):
+            evaluate(policy, reference, task, args, meter)
         run.log(done, meter)
     if due(done, args.export_every):  # the run may have stopped before it made this export
         run.export(done)
 
     for step in range(done + 1, args.steps + 1):
         meter = Meter()
-        with run.trace(step), meter.time("step"):
+        with run.may_abandon(step), run.trace(step), meter.time("step"):
             # 1. Groups that are already scored
             groups = task.next_groups(args.prompts_per_step)
             # 2. A = (r - mean) / std
@@ -427,7 +429,8 @@ def main(args: Args) -> None:
             # 3. One step, with no clip
             update(model, policy, optimizer, experience, args, meter, step)
         if due(step, args.eval_every) or step == args.steps:
-            evaluate(policy, reference, task, args, meter)
+            with run.may_stop(after=step, evaluating=meter):  # a stop still logs the step, and a resume evaluates it
+                evaluate(policy, reference, task, args, meter)
         run.log(step, meter)  # to metrics.jsonl, TensorBoard and the terminal
         run.stop_if_diverged(step)  # after three steps in a row whose gradient was not finite
         if due(step, args.save_every) or step == args.steps or run.minutes_since_checkpoint() >= 30:

@@ -410,6 +410,7 @@ def update(
         tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
         batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
         for batch in batches:
+            ranks.stop_if_interrupted()  # only before the step's first optimizer step
             inputs = {name: flat[batch.index] for name, flat in tokens.items()}
             # DDP exchanges gradients only after the last micro-batch.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
@@ -540,9 +541,9 @@ def due(step: int, every: int) -> bool:
 def main(args: Args) -> None:
     """On Ctrl-C, SIGTERM or a closed terminal, the run saves a checkpoint of its last finished step and exits.
 
-    Sampling, scoring and evaluation are inside `may_stop`, so they stop at once. An update is finished first.
+    A step is abandoned between two micro-batches, unless it has already changed the weights. Then it is finished first.
+    Sampling, scoring and evaluation are inside `may_stop`, so they stop at once.
     An error in a reward or an environment also saves a checkpoint, and then its traceback is shown.
-    A second Ctrl-C exits without saving. The earlier checkpoints stay valid.
     """
     args.check()
     torch.manual_seed(args.seed)
@@ -572,7 +573,7 @@ def main(args: Args) -> None:
 
     for step in range(done + 1, args.steps + 1):
         meter = Meter()
-        with run.trace(step), meter.time("step"):
+        with run.may_abandon(step), run.trace(step), meter.time("step"):
             # 1. G completions for each prompt, scored
             with run.may_stop(after=step - 1):  # a resume repeats this step, with the same prompts
                 episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)

@@ -20,8 +20,17 @@ from common.models.loader import COMMITS, Source
 from common.policy import Policy, Settings
 from common.run.checkpoints import step_folders
 from common.run.code import file_hashes
-from common.run.folder import last_logged_step
-from common.run.record import CODE_FLAGS, Config, seen_from_here, specs
+from common.run.folder import final_step
+from common.run.record import (
+    CODE_FLAGS,
+    Config,
+    check_fingerprints,
+    edited_data,
+    model_fingerprints,
+    seen_from_here,
+    specs,
+)
+from common.run.samples import finite
 from common.task import Task
 
 # These flags default to the run's. gpo.py samples nothing, and its --max-new-tokens means something else.
@@ -29,6 +38,8 @@ SHARED = """model prompt system_prompt chat_template chat_template_kwargs proces
     eval_dataset holdout eval_prompts seed precision load_in_4bit lora_rank"""
 ONLINE = """answer_column reward reward_weights conversational tools env max_turns max_new_tokens stop temperature
     top_k top_p eval_samples eval_greedy eval_temperature eval_max_new_tokens"""
+REFUSED = "Cannot evaluate"
+OTHER_DATA = "So --holdout may choose prompts that were trained on. Put the data back, or pass --eval-dataset."
 
 
 @dataclass(kw_only=True)
@@ -61,16 +72,18 @@ def score(policy: Policy, reference: Policy | None, judge: Policy | None, task: 
     if args.also_greedy:
         greedy = replace(args, eval_greedy=True, eval_samples=1).for_evaluation()
         episodes = grpo.rollout(policy, task, task.held_out, greedy, Meter(), step=0)
-        meter.set({"eval/greedy_reward": sum(episode.reward for episode in episodes) / len(episodes)})
+        other = Meter()
+        other.describe(episodes, held_out=True)
+        meter.set({"eval/greedy_reward": other.values["eval/reward/mean"]})
     return meter.values
 
 
 def exports(folder: Path, config: Config) -> dict[int, Path]:
     found = step_folders(folder / "models")
-    if (folder / "model").is_dir() and last_logged_step(folder) == config.get("steps"):
-        found[config["steps"]] = folder / "model"
+    if (step := final_step(folder, config.get("steps"))) is not None:
+        found[step] = folder / "model"
     elif (folder / "model").is_dir():
-        say(f"Leaving out {folder / 'model'}: the run has gone on since that export, and has not finished.")
+        say(f"Leaving out {folder / 'model'}: it does not record its step, and the run has gone on since.")
     require(found, f"{folder} has no export in model/ or models/. Finish the run, or train with --export-every.")
     return dict(sorted(found.items()))
 
@@ -84,6 +97,20 @@ def load_export(task: Task, settings: Settings, folder: Path) -> Policy:
     rank = source.adapter["r"] if source.adapter else 0
     four_bit = settings.load_in_4bit and bool(rank)
     return Policy(tokenizer, replace(settings, lora_rank=rank, lora_alpha=None, lora_targets=(), load_in_4bit=four_bit))
+
+
+def check_holdout(args: Args, config: Config, task: Task, started: datetime) -> None:
+    """--holdout chooses among the training prompts. If they are not the run's, it may choose ones that it saw."""
+    if "reward" not in config:  # gpo.py's fingerprint is of its groups, so only its files can be compared
+        same = args.holdout <= config.get("holdout", args.holdout) and not edited_data(config, args.dataset)
+        require(same, f"{REFUSED}: --dataset or --holdout is not what the run had. {OTHER_DATA}")
+        return
+    # These flags change the prompts' tokens, but not which prompts are held out.
+    own = {name: config[name] for name in ("system_prompt", "chat_template_kwargs") if name in config}
+    if replace(args, **own) != args:
+        task = grpo.make_task(replace(args, **own, steps=0), started)
+    if not check_fingerprints(config, {"dataset": task.fingerprint}, REFUSED, OTHER_DATA):
+        say(f"Warning: an earlier release read other rows from this data. {OTHER_DATA}")
 
 
 def departures(args: Args, config: Config) -> Row:
@@ -109,8 +136,11 @@ def main(args: Args) -> None:
     started = datetime.fromisoformat(config["started"]) if "started" in config else datetime.now()
     task = grpo.make_task(replace(args, steps=0), started)
     require(task.held_out, "There is nothing to evaluate on. Pass --eval-dataset.")
+    if args.holdout:
+        check_holdout(args, config, task, started)
     settings = replace(grpo.make_settings(args, task, grpo.fast_path(args)), sharded=False)
     policy = Policy(task.tokenizer, settings).to(ranks.device())
+    check_fingerprints(config, model_fingerprints(policy), REFUSED)
     sources = map(task.tokenizer.sibling, (args.reference, args.judge))
     reference, judge = (policy.frozen(source).to(ranks.device()) if source else None for source in sources)
     rows = []
@@ -123,7 +153,7 @@ def main(args: Args) -> None:
     if ranks.rank() == 0:
         rows_file.unlink(missing_ok=True)  # it may be a link
         with replacing(rows_file):
-            write_jsonl(rows_file, rows)
+            write_jsonl(rows_file, ({name: finite(x) for name, x in row.items()} for row in rows))
         with replacing(flags_file):
             flags_file.write_text(json.dumps(departures(args, config), indent=2))
     say(f"All the metrics are in {rows_file}")

@@ -36,6 +36,16 @@ def permitted() -> Iterator[None]:
         _permitted = before
 
 
+def is_permitted() -> bool:
+    return _permitted
+
+
+def forbid() -> None:
+    """End the innermost `permitted` block early. User code runs on a single rank, so it cannot do that."""
+    global _permitted
+    _permitted = _permitted and _anywhere
+
+
 def check() -> None:
     """Raise Interrupted if a signal has arrived. Call it only where the next collective is `ranks.gather`."""
     if received and _permitted:

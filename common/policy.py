@@ -52,6 +52,8 @@ class Policy(nn.Module):
         self._staged = StagedModel(source) if settings.loads_by_layer(source, frozen) else None
         four_bit = self.dtype if settings.load_in_4bit else None
         self.model = self._staged.model if self._staged else loader.load(source, four_bit)
+        self._base_fingerprint = "" if self._staged else loader.fingerprint(self.model, new_adapter=False)
+        loader.check_base(source, self._base_fingerprint, settings.load_in_4bit)
         adapted = lora.attach(self.model, source, settings.lora_rank, settings.lora_alpha, settings.lora_targets)
         self.save_adapter = adapted.save_pretrained if adapted else None
         self._fingerprint = "" if self._staged else loader.fingerprint(self.model, new_adapter=not source.adapter)
@@ -154,7 +156,11 @@ class Policy(nn.Module):
         Episodes outside `which` get NaN, which cannot be mistaken for data.
         """
         mine = self.micro_batches(episodes, which)
-        values = torch.cat([torch.stack(self(batch, **options)) for batch in mine], dim=1)  # [outputs, my tokens]
+        parts = []
+        for batch in mine:
+            ranks.stop_if_interrupted()
+            parts.append(torch.stack(self(batch, **options)))
+        values = torch.cat(parts, dim=1)  # [outputs, my tokens]
         flat = values.new_zeros(len(values) + 1, sum(episode.length for episode in episodes))  # [outputs + 1, N]
         index = torch.cat([batch.index for batch in mine])
         flat[:-1, index] = values
@@ -197,6 +203,11 @@ class Policy(nn.Module):
     @cached_property
     def fingerprint(self) -> str:
         return self._staged.fingerprint if self._staged else self._fingerprint
+
+    @property
+    def base_fingerprint(self) -> str:
+        """Of the starting weights, without any adapter."""
+        return self._base_fingerprint or self.fingerprint
 
     @property
     def layers(self) -> nn.ModuleList:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from common import interrupts
 from common.errors import require
 from common.interrupts import Interrupted
 
@@ -126,6 +127,12 @@ def gather(items: list[T] | None) -> list[T]:
     if None in lists:
         raise Interrupted(shared=True)
     return [item for theirs in lists for item in theirs]
+
+
+def stop_if_interrupted() -> None:
+    """Where the run may stop, leave on all ranks if a signal has reached any. All ranks must call it."""
+    if interrupts.is_permitted() and any(gather([interrupts.received])):
+        raise Interrupted(shared=True)
 
 
 def add_up(tensor: Tensor) -> Tensor:

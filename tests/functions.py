@@ -176,3 +176,41 @@ class Dice:
 
     def get_reward(self):
         return sum(self.draws)
+
+
+def logs_tuple_keys(completion_ids, trainer_state, log_extra, **_):
+    log_extra("counts", [{(0, 1) if trainer_state.global_step == 3 else "a": 2}] * len(completion_ids))
+    return varied(completion_ids)
+
+
+def shifted(completion_ids, **_):
+    return [score + 5 for score in varied(completion_ids)]
+
+
+def stretched(completion_ids, **_):
+    return [100 * score + 5 for score in varied(completion_ids)]
+
+
+def drawn(completion_ids, **_):
+    return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completion_ids]
+
+
+def unreliable(completion_ids, **_):
+    return [-5.0 if score > 0.5 else None for score in varied(completion_ids)]
+
+
+def rows_for(word: str) -> list:
+    """Look a word up.
+
+    Args:
+        word: The word.
+    """
+    if word == "quit":
+        raise SystemExit(3)
+    return [(word, lambda: None)] if word else []
+
+
+def rows_found(completions, conversation, **_):
+    results = [[m["content"] for m in messages if m["role"] == "tool"] for messages in (*completions, *conversation)]
+    counts = [sum(len(rows) for rows in each if isinstance(rows, list)) for each in results]
+    return [10 * a + b for a, b in zip(counts, counts[len(completions) :], strict=False)]

@@ -82,3 +82,7 @@ def assert_same_run(actual, expected, step, but=()):
     if Path(expected, "rollouts.jsonl").exists():
         assert rollouts(actual) == rollouts(expected)
     torch.testing.assert_close(tensors(actual, step), tensors(expected, step), rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -14,7 +14,7 @@ from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, Toy, m
 
 
 def coin(completions: list[str], **_: Any) -> list[float]:
-    return torch.rand(len(completions)).round().tolist()  # the script seeds torch
+    return torch.rand(len(completions)).round().tolist()  # --seed decides a reward's draws
 
 
 TOY = Toy("abcd", 4, rows=lambda: [{"prompt": letter, "answer": secret("abcd", 2)} for letter in "abcd"], sharpness=8)

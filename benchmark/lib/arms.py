@@ -30,7 +30,13 @@ class Stored:
 
     @property
     def finished(self) -> bool:
-        return self.last_step >= self.config.get("steps", 0)
+        return self.last_step >= self.config.get("steps", 0) and "diverged_at" not in self.config
+
+    @property
+    def problem(self) -> str:
+        if "diverged_at" in self.config:
+            return f"{self.folder} failed. It diverged at step {self.config['diverged_at']}."
+        return f"{self.folder} is unfinished. It stopped at step {self.last_step} of {self.config.get('steps')}."
 
 
 @dataclass
@@ -112,12 +118,12 @@ def read_arms(folders: Sequence[Path], ignore: Collection[str] = ()) -> tuple[li
         arm.folders = [run.folder.resolve() for run in members[key]]
         any_finished = any(run.finished for run in members[key])
         for run in sorted(members[key], key=lambda run: (-run.last_step, run.folder.is_symlink())):
-            seed, progress = run.config.get("seed", 0), f"stopped at step {run.last_step} of {run.config.get('steps')}"
+            seed = run.config.get("seed", 0)
             if seed in arm.seeds:
                 notes.append(f"Left out: {run.folder} repeats seed {seed} of {arm.seeds[seed].folder}.")
             elif any_finished and not run.finished:
-                notes.append(f"Left out: {run.folder} is unfinished. It {progress}.")
+                notes.append(f"Left out: {run.problem}")
             else:
                 arm.seeds[seed] = run
-                notes += [] if run.finished else [f"{run.folder} is unfinished. It {progress}."]
+                notes += [] if run.finished else [run.problem]
     return [*arms.values()], notes

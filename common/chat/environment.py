@@ -58,7 +58,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 def _attempt(tools: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
-    """The tool's result, or its exception. Even `exit()` is only a failed call, since the model may have asked for it."""
+    """The tool's result, or its exception. Even `exit()` is only a failed call: the model may have asked for it."""
     if name not in tools:
         return LookupError(f"Tool {name} not found.")
     try:

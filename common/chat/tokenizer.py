@@ -80,7 +80,8 @@ class Tokenizer:
 
         added = self.inner.added_tokens_decoder.items()
         self._hidden = {i for i, token in added if token.special and not TAGS.fullmatch(token.content)}
-        self.stop_ids = self._declared_stop_ids()
+        self.declared_stop_ids = self._declared_stop_ids()
+        self.stop_ids = [*self.declared_stop_ids]
         with contextlib.suppress(UserError):
             if self.template:
                 self.stop_at_end_of({"role": "assistant", "content": WORD}, {})

@@ -179,7 +179,9 @@ class Columns:
         template = "\\n".join([question, *fields])
         fix = f"Pass --prompt $'{template}'" if isinstance(content, str) else "Put them in the messages, with letters"
         cause = f"the row has choices, {brief(choices, 60)}, which the prompt does not list for the model"
-        raise UserError(f"{cause}. {fix}. To use the prompt and the gold answer as they are, pass --prompt '{question}'")
+        raise UserError(
+            f"{cause}. {fix}. To use the prompt and the gold answer as they are, pass --prompt '{question}'"
+        )
 
     def read(self, row: Row, needs_gold: bool = False) -> tuple[str | list[Message], str]:
         """The prompt and the gold answer, which is empty if there is none."""

@@ -88,8 +88,12 @@ def _remove_repeated_prompts(written: Sequence[Episode], tokenizer: Tokenizer) -
     """
     texts = [(episode.prompt.content, episode.text) for episode in written]
     if texts and all(isinstance(prompt, str) and prompt and text.startswith(prompt) for prompt, text in texts):
-        cause = f"every completion begins with its prompt, as {brief(texts[0][1], 60)} does, which is ambiguous in a chat"
-        fix = 'Remove the prompt from them or, to train on it too, write each as [{"role": "assistant", "content": ...}]'
+        cause = (
+            f"every completion begins with its prompt, as {brief(texts[0][1], 60)} does, which is ambiguous in a chat"
+        )
+        fix = (
+            'Remove the prompt from them or, to train on it too, write each as [{"role": "assistant", "content": ...}]'
+        )
         require(not tokenizer.templated, f"{cause}. {fix}")
         for episode, (prompt, text) in zip(written, texts, strict=True):
             episode.turns = as_messages(text[len(prompt) :], "assistant")

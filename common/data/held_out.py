@@ -83,7 +83,7 @@ def load_splits(
     if eval_dataset and check_overlap:
         seen = {*map(_key, train)}
         leaked = sum(_key(item) in seen for item in held_out)
-        coverage += f" {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too."
+        coverage += f" {leaked:,} of its {len(held_out):,} prompts are in the training data too."
         if leaked:
             say(f"Warning: {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too.")
     return train, held_out, fingerprint(train, _contents), coverage if held_out else ""

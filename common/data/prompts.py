@@ -126,7 +126,9 @@ class PromptFormat:
         is_dialogue = any(message["role"] == "assistant" for message in messages[:-1])
         if is_dialogue and not (self.tokenizer.templated or "prompt_ids" in prompt.columns):  # rollouts keep their ids
             cause = f"the prompt is a dialogue, and without a chat template {name} would not see who says what"
-            raise UserError(f'{cause}. Use a chat model, or write the prompt as one text, as in "Q: 1+1?\\nA: 2\\nQ: ..."')
+            raise UserError(
+                f'{cause}. Use a chat model, or write the prompt as one text, as in "Q: 1+1?\\nA: 2\\nQ: ..."'
+            )
         if not (images or self.may_be_empty) and not any(text_of(message).strip() for message in messages):
             return ""
         return self.tokenizer.render(with_system(messages, prompt.system), options=prompt.options)

@@ -11,13 +11,14 @@ from typing import Any, Literal
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, find_adapter_config_file
 
 from common import ranks
 from common.console import say
 from common.errors import UserError, import_extra, require
+from common.models import manifest
 
 Kind = Literal["causal", "encoder-decoder", "image-text"]
 LOADERS = {
@@ -61,6 +62,7 @@ class Source:
             _pin(name)
             found = find_adapter_config_file(name, revision=COMMITS.get(name))
             self.adapter = json.loads(Path(found).read_text()) if found else None
+            self.exported = manifest.read(Path(found).parent) if found else {}  # what an adapter of ours records
             self.base = self.adapter["base_model_name_or_path"] if self.adapter else name
         what = f"the base model {self.base}, which adapter_config.json of {name} names" if self.adapter else ""
         is_hub_id = isinstance(self.base, str) and not self.base.startswith((".", "/")) and self.base.count("/") < 2
@@ -72,6 +74,7 @@ class Source:
             self.config = AutoConfig.from_pretrained(
                 self.base, revision=self.commit, trust_remote_code=trust_remote_code
             )
+            self.config_file = PreTrainedConfig.get_config_dict(self.base, revision=self.commit)[0]  # as it is written
         self.kind: Kind = "causal"
         if self.config.is_encoder_decoder:
             self.kind = "encoder-decoder"
@@ -198,6 +201,14 @@ def fingerprint(model: nn.Module, new_adapter: bool) -> str:
             continue  # random, and no part of the model that the user named
         digest.update(sample(weight))
     return digest.hexdigest()[:16]
+
+
+def check_base(source: Source, found: str, four_bit: bool) -> None:
+    """An adapter means nothing on other weights. Quantised weights have other fingerprints, which are not compared."""
+    recorded = source.exported.get("base_fingerprint", found)
+    cause = f"The adapter {source.name} was trained on other weights than {source.base} has now."
+    fix = "Put them back, or correct base_model_name_or_path in its adapter_config.json."
+    require(recorded == found or four_bit or source.exported.get("load_in_4bit"), f"{cause} {fix}")
 
 
 def soft_cap(scores: Tensor, cap: float | None) -> Tensor:

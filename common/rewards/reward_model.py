@@ -36,7 +36,9 @@ def _without_reasoning(messages: list[Message], prompt_text: str) -> list[Messag
 class RewardModel:
     """`ID` scores with the model's single output, and `ID:LABEL` with that label's probability."""
 
-    def __init__(self, spec: str, trust_remote_code: bool = False, precision: str = "auto", continues: bool = True) -> None:
+    def __init__(
+        self, spec: str, trust_remote_code: bool = False, precision: str = "auto", continues: bool = True
+    ) -> None:
         """`continues` says that a completion continues its prompt's text, as a base model's does."""
         self.continues = continues
         self._options = {"dtype": ranks.compute_dtype(precision), "trust_remote_code": trust_remote_code}

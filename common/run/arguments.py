@@ -21,7 +21,18 @@ from common import ranks
 from common.console import say
 from common.errors import UserError, brief, require
 from common.flags import spelled
-from common.run.record import CODE_FLAGS, NOT_FLAGS, Config, is_code, seen_from_here, specs, upgraded
+from common.run.folder import holds_work
+from common.run.record import (
+    CODE_FLAGS,
+    NOT_FLAGS,
+    REPEATED,
+    Config,
+    edited_data,
+    is_code,
+    seen_from_here,
+    specs,
+    upgraded,
+)
 
 # A shell passes "\n" as two characters. LaTeX's commands stay as they are.
 LATEX = "e|eq|eg|i|u|ot|otin|abla|mid|leq|geq|ewline|orm|exists|subseteq|parallel|olimits|onumber"  # after \n
@@ -44,16 +55,30 @@ def _flags_of_run(config: Config, folder: Path) -> Config:
     return {name: value for name, value in seen_from_here(upgraded(config, folder)).items() if name not in NOT_FLAGS}
 
 
-def _from_config(path: Path, names: set[str]) -> Config:
+def _from_config(path: Path, names: set[str]) -> tuple[Config, Config]:
+    """The file's flags, and all of it if it is a run's config.json."""
     path = path / "config.json" if path.is_dir() else path
-    values = _read(path)
+    values, run = _read(path), {}
     if "id" in values and "script" in values:
         if (script := values["script"]) != Path(sys.argv[0]).stem:
             say(f"Warning: {path} is from a run of {script}.py. Only its flags are taken, and not its script.")
-        values = _flags_of_run(values, path.parent)
+        run = dict(values)
+        # An upgrade adds flags that a fork of an earlier script does not have.
+        values = {name: x for name, x in _flags_of_run(values, path.parent).items() if name in {*names, *run}}
     unknown = ", ".join(map(spelled, sorted(values.keys() - names)))
     require(not unknown, f"--config {path} has {unknown}, which this script does not take.")
-    return values
+    return values, run
+
+
+def _still_expected(run: Config, args: Any, named: set[str]) -> Config:
+    """A run's record, without the fingerprints that the command line is free to change."""
+    free = {"model", "model_config"} if "model" in named else set()
+    if any(getattr(args, name, None) != run.get(name) for name in ("lora_rank", "load_in_4bit")):
+        free.add("model")
+    # Other flags, or another day, make other prompts from the same files.
+    if "dataset" in named or not edited_data(run, specs(vars(args), "dataset")):
+        free.add("dataset")
+    return run | {"fingerprints": {name: x for name, x in run.get("fingerprints", {}).items() if name not in free}}
 
 
 def _require_named_code(stored: Config, named: set[str], words: list[str]) -> None:
@@ -95,15 +120,19 @@ def parse(flags: Any, words: list[str], from_run: Callable[[Config], Config] | N
         for text in specs(vars(typed), name):
             fix = "For a line break, write $'\\n' in bash. For the two characters, put the flag in a --config file."
             require(not re.search(TYPED_ESCAPE, text), f"{spelled(name)} has a backslash escape: {text}\n{fix}")
-    names, values = {flag.name for flag in fields(flags)}, {}
+    values: Config = {}
+    names = {flag.name for flag in fields(flags)}
+    named = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+    REPEATED.clear()
     if getattr(args, "config", None):
-        values = _from_config(Path(args.config).expanduser(), names)
+        values, run = _from_config(Path(args.config).expanduser(), names)
         args = _parse_over(flags, words, values, args.config)
+        REPEATED.update(_still_expected(run, args, named) if run else {})
     path = Path(getattr(args, "output_dir", None) or "", "config.json").expanduser()
-    if getattr(args, "output_dir", None) and (from_run or getattr(args, "resume", False)) and path.is_file():
+    has_run = getattr(args, "output_dir", None) and path.is_file()
+    if has_run and (from_run or (getattr(args, "resume", False) and holds_work(path.parent))):
         config = _read(path)
         stored = _flags_of_run(from_run(config) if from_run else config, path.parent) if "id" in config else {}
-        named = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
         _require_named_code(stored, named | values.keys(), words)
         values = {name: value for name, value in stored.items() if name in names} | values
         args = _parse_over(flags, words, values, f"{path}, from a run of {config.get('script')}.py")

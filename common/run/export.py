@@ -9,8 +9,10 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -18,11 +20,12 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 from common import ranks
 from common.console import say
 from common.errors import require
-from common.models import loader, lora
+from common.models import loader, lora, manifest
 from common.models.loader import Source
 from common.policy import Policy
 from common.run import files, start_files
@@ -49,13 +52,13 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 def _apply_changes(stored: dict[str, Any], loaded: dict[str, Any], trained: dict[str, Any], dtype: str) -> None:
     """Change a config file's values only where the trained model's config differs from the one that was loaded."""
-    for name in ("quantization_config", "_name_or_path"):
+    for name in ("quantization_config", "transformers_weights"):
         stored.pop(name, None)
     stored |= dict.fromkeys(stored.keys() & {"dtype", "torch_dtype"}, dtype)
     for name, value in trained.items():
         if isinstance(value, dict) and "model_type" in value:  # a sub-config; an older file may not nest it
             _apply_changes(stored.get(name) or stored, loaded.get(name, {}), value, dtype)
-        elif value != loaded.get(name) and name not in ("dtype", "quantization_config", "_name_or_path"):
+        elif value != loaded.get(name) and name not in ("dtype", "quantization_config", "transformers_weights"):
             stored[name] = value
 
 
@@ -139,17 +142,41 @@ def check_merge(model: str, trust_remote_code: bool, lora_rank: int) -> None:
     require(not source.quantised, f"--merge-lora cannot add to {source.base}, which is quantised.")
 
 
+def _copy_4bit_weights(policy: Policy, model: Any) -> None:
+    """The adapter was trained on the quantised weights, so it must be added to their values."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    for name, weight in policy.model.named_parameters():
+        if getattr(weight, "quant_state", None):
+            layer = model.get_submodule(name.removesuffix(".weight").removesuffix(".base_layer"))
+            values = dequantize_4bit(weight.data, weight.quant_state)  # type: ignore[attr-defined]
+            layer.weight.data.copy_(values.T if isinstance(layer, Conv1D) else values)
+
+
 def _merged(policy: Policy, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
     """Merge the adapter into a freshly loaded base model. The one in memory may be rounded, 4-bit or sharded."""
     with tempfile.TemporaryDirectory() as adapter, torch.random.fork_rng(devices=[]):
         _save_adapter(policy, state, Path(adapter))
         source = Source(adapter, policy.source.trust_remote_code)
         model = loader.load(source)
+        if policy.settings.load_in_4bit:
+            _copy_4bit_weights(policy, model)
+        else:
+            same = loader.fingerprint(model, new_adapter=False) == policy.base_fingerprint
+            require(same, f"The starting model {source.base} has changed during the run. Put it back.")
         weights = list(model.parameters())
         before = sample_weights(weights)
         lora.attach(model, source, rank=0, alpha=None)
     _warn_of_rounding(before, sample_weights(weights), dtype)
     return model.to(dtype)
+
+
+def _set_aside(folder: Path) -> None:
+    """Keep an earlier export under another name, if it may hold the user's work."""
+    if folder.exists() and manifest.foreign_files(folder):
+        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.earlier-{n}")).exists())
+        folder.rename(aside)
+        say(f"{folder} may have files of yours, so it is kept as {aside}.")
 
 
 def export(
@@ -159,21 +186,24 @@ def export(
     dtype: str = "float32",
     merge_lora: bool = False,
     start_sample: Tensor | None = None,
+    step: int = 0,
 ) -> None:
     """All ranks must call it, and all raise if it fails. `start_sample` is taken before training."""
     merging, torch_dtype = merge_lora and policy.save_adapter is not None, getattr(torch, dtype)
     is_adapter = policy.save_adapter is not None and not merging
     state = _gathered(policy, torch.float32 if merging else torch_dtype)
-    with files.failing_together(folder) as draft:
+    # transformers and peft would ask the hub about files that the cache has, and wait if it does not answer.
+    with files.failing_together(folder) as draft, patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         if ranks.rank() != 0:
             return
         shutil.rmtree(draft, ignore_errors=True)
-        start_files.kept_files(policy.source.base, "config.json")  # if it has moved, say so before a merge loads it
+        start_files.folder_of(policy.source.base)  # if it has moved, say so before a merge loads it
         model = _merged(policy, state, torch_dtype) if merging else policy.model
         if is_adapter:
             _save_adapter(policy, state, draft)
         else:
             _save_whole(model, None if merging else state, draft)
+            start_files.add_unused_tensors(model, policy.source, draft)
         if start_sample is not None and not policy.save_adapter:
             _warn_of_rounding(start_sample, sample_weights([*model.parameters()]), torch_dtype)
         start_files.copy(policy, draft)
@@ -186,5 +216,9 @@ def export(
         if not _has_same_tokenizer(policy, draft):
             policy.tokenizer.save(draft)
         _write_generation_config(policy, draft / "generation_config.json")
+        start_files.remove_paths(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
+        base = {"base_fingerprint": policy.base_fingerprint, "load_in_4bit": policy.settings.load_in_4bit}
+        manifest.write(draft, {"step": step} | base)
+        _set_aside(folder)
         files.publish(folder)

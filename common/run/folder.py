@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from common.errors import UserError, require
+from common.errors import UserError, brief, require
+from common.models import manifest
 from common.run.checkpoints import step_folders
 from common.run.logs import JOURNALS
 
@@ -52,8 +53,21 @@ def lock(folder: Path, script: str) -> IO[str]:
     return file
 
 
+def final_step(folder: Path, planned_steps: int | None) -> int | None:
+    """The step of model/. If an old export does not say, it is that of the run's end, provided the run has ended."""
+    if not (folder / "model").exists():
+        return None
+    step = manifest.step_of(folder / "model")
+    return planned_steps if step is None and last_logged_step(folder) == planned_steps else step
+
+
 def exports_after(folder: Path, step: int, planned_steps: int | None) -> list[Path]:
-    """The exports of later steps. They include model/ if the run had finished."""
     later = [path for number, path in step_folders(folder / "models").items() if number > step]
-    finished = step < last_logged_step(folder) == planned_steps
-    return [folder / "model", *later] if finished and (folder / "model").exists() else later
+    return [folder / "model", *later] if (final_step(folder, planned_steps) or 0) > step else later
+
+
+def require_unedited(export: Path) -> None:
+    """For an export that the run would replace. One that recorded nothing is kept under another name instead."""
+    if manifest.read(export) and (edited := manifest.foreign_files(export)):
+        cause = f"This run would replace {export}, in which you have added or edited {brief(edited)}."
+        raise UserError(f"{cause} Rename that folder, or move it elsewhere.")

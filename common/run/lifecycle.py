@@ -14,22 +14,24 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from common import interrupts, ranks
 from common.console import say
 from common.data.prompts import Order
 from common.errors import UserError, import_extra, require
 from common.interrupts import Interrupted
+from common.models import manifest
 from common.models.loader import COMMITS
 from common.policy import Policy
-from common.run import checkpoints, files, values
+from common.run import checkpoints, files, start_files, values
 from common.run.card import model_card
 from common.run.code import launched
 from common.run.export import export, sample_weights
-from common.run.folder import exports_after, holds_work, lock
-from common.run.logs import Logs
-from common.run.metrics import Meter
-from common.run.record import Record
+from common.run.folder import exports_after, final_step, holds_work, lock, require_unedited
+from common.run.logs import Logs, last_evaluation
+from common.run.metrics import FINITE_GRADIENTS, Meter
+from common.run.record import EXPORT_FLAGS, Record, model_fingerprints
 from common.run.stalls import Stalls
 
 MAX_SKIPPED_STEPS = 3  # in a row, for a gradient that is not finite
@@ -79,15 +81,17 @@ class Run:
         require(resume or not used, f"{self.folder} holds an earlier run. Pass --resume, or another --output-dir.")
         if used:
             self.record.read_previous()
+        if not (self.folder / "checkpoints").exists():
+            self.record.check_script_copy()
         self.started = datetime.fromisoformat(self.record.config["started"])  # a resume keeps the first start's time
-        self.logs: Logs | None = None  # only on rank 0
+        self.logs: Logs | None = None  # only on rank 0, and only if there is work to do
         self._say_once, self._stalls = cache(say), Stalls(steps)
-        self._exported, self._coverage = False, ""
+        self._exported, self._recorded, self._coverage = False, False, ""
 
     def identify(self, *, coverage: str = "", **fingerprints: str) -> None:
         """Record the fingerprints of the data or the model. Refuse to resume if they have changed.
 
-        `coverage` says which rows an evaluation covers, for the model card.
+        `coverage` says which rows an evaluation covers, for the model card. It is empty without held-out data.
         """
         self._coverage = coverage or self._coverage
         self.record.identify(fingerprints)
@@ -98,7 +102,7 @@ class Run:
         """Open the folder and load its newest checkpoint, if any. Returns the number of finished steps.
 
         Checkpoints also store `carried`: the fields of a dataclass, or the tensors of a module. None is left out.
-        From here on, a signal only asks the run to stop, which it does in `may_stop` or `stop_if_asked`.
+        From here on, a signal only asks the run to stop, which it does in the methods under "Stopping".
         """
         self.policy, self.optimizer = policy, optimizer
         self.modules = {name: x for name, x in carried.items() if isinstance(x, nn.Module)}
@@ -107,7 +111,7 @@ class Run:
             say("Warning: a resume will reset the moving reference. Pass it to `run.start` to save it.")
         if policy.settings.longest - 1 > policy.budget:
             say(f"An episode longer than --micro-batch-tokens {policy.budget} will get its own micro-batch.")
-        self.identify(model=policy.fingerprint)
+        self.identify(**model_fingerprints(policy))
         self.record.config["commits"] = dict(COMMITS)
         same = all(theirs == COMMITS for theirs in ranks.gather([COMMITS]))
         require(same, "A model changed on the hub while the ranks were loading it. Start again.")
@@ -123,10 +127,11 @@ class Run:
         done = state["step"]
         self._saved, self._saved_at, self._first = done, time.monotonic(), done + 1
         self._skipped = state.get("skipped", 0)  # how many of the latest steps had no finite gradient
-        self.evaluation_pending = done == 0 or not state.get("evaluated", True)
+        self._sound = None if self._skipped else self._state(done) | {"journals": state["journals"]}
+        FINITE_GRADIENTS.clear()
         HELD_OPEN.enter_context(interrupts.listening(announce=ranks.rank() == 0))
-        if ranks.rank() == 0:
-            self._open(done, state["journals"])
+        HELD_OPEN.enter_context(register_optimizer_step_pre_hook(lambda *_: interrupts.forbid()))
+        self._open(done, state)
         return done
 
     def _load(self) -> dict[str, Any]:
@@ -135,12 +140,13 @@ class Run:
         done = state["step"]
         same = len(set(ranks.gather([done]))) == 1
         require(same, f"The ranks see different checkpoints in {self.folder}. All nodes must share --output-dir.")
-        if later := exports_after(self.folder, done, self.record.previous.get("steps")):
+        planned = self.record.previous.get("steps")
+        if later := exports_after(self.folder, done, planned):
             cause = f"{later[0]} is newer than the last checkpoint, and a run with other flags cannot make it again."
             fix = f"Resume with the run's own flags, or first move the exports after step {done} elsewhere."
             require(not (self.record.changed or self.record.changed_files), f"{cause} {fix}")
         if not folder:
-            lost = (self.folder / "model").exists() and self.record.previous.get("steps") != 0
+            lost = (self.folder / "model").exists() and final_step(self.folder, planned) != 0
             require(not lost, f"{self.folder} holds a finished run without its checkpoints. Use another --output-dir.")
             return state
         fix = f"To evaluate its result, pass --model {self.folder / 'model'} --steps 0 without --resume."
@@ -160,37 +166,78 @@ class Run:
         say(f"Resuming after step {done}, from {folder}.")
         return state
 
-    def _open(self, done: int, journal_sizes: dict[str, int]) -> None:
-        """Write config.json, and bring the logs back to step `done`. A later export stays until it is made again."""
-        with files.writing(self.folder):
-            self.record.write(done)
-            self.logs = Logs(self.folder, done, self.steps, journal_sizes)
-            HELD_OPEN.callback(self.logs.close)
-        if self.track:
-            self.logs.track(self.record.config)
+    def _open(self, done: int, state: dict[str, Any]) -> None:
+        """Find what is left to do. If there is anything, bring the logs back to step `done`."""
+        ended = bool(self.record.previous) and done == self.steps
+        evaluated = (done > 0 or ended) and last_evaluation(self.folder, done).get("step") == done
+        due = not state.get("evaluated", True) or (bool(self._coverage) if ended else done == 0)
+        exported = final_step(self.folder, self.record.previous.get("steps")) == done
+        exported &= any(self.folder.glob("model/*.safetensors")) and not self.record.changed.keys() & EXPORT_FLAGS
+        # Rank 0 decides, since it may change the files while another rank still reads them.
+        self.evaluation_pending, self._has_final_export = ranks.gather([(due and not evaluated, ended and exported)])[0]
+        only_exports = ended and not self.evaluation_pending
+        self.record.continue_after(done, only_exports)
+        exports = bool(self.steps or self.export_dtype or self.merge_lora) and not self._has_final_export
+        if only_exports and not exports:
+            say(f"The run has finished its {done} steps, so nothing is left to do.")
+        elif ranks.rank() == 0:
+            if exports:
+                require_unedited(self.folder / "model")
+                start_files.fetch(self.policy)
+            with files.writing(self.folder):
+                self.logs = HELD_OPEN.enter_context(Logs(self.folder, done, self.steps, state["journals"], evaluated))
+            if done == 0 and not ended:
+                self._record_flags()
+            if self.track:
+                self.logs.track(self.record.config)
+
+    def _record_flags(self) -> None:
+        """A resume writes config.json with its first result. So flags that gave none are not taken for the run's."""
+        if self.logs and not self._recorded:
+            with files.writing(self.folder):
+                self.record.write()
+            self._recorded = True
 
     # --- Stopping -----------------------------------------------------------------------------------------------------
 
-    @contextlib.contextmanager
-    def may_stop(self, after: int, evaluating: Meter | None = None) -> Iterator[None]:
+    def may_stop(self, after: int, evaluating: Meter | None = None) -> contextlib.AbstractContextManager[None]:
         """Let a signal or an error in the user's code end the enclosed work. The run then saves step `after` and exits.
 
         On entry, the weights and all carried state must be those of that step's end. Inside, change no weight or
         carried module. An evaluation passes the step's meter: the step is then logged, and a resume evaluates first.
         """
-        carried = copy.deepcopy(self._carried_fields()) if after > self._saved else {}
-        try:
-            with interrupts.permitted():
+        return self._stoppable(after, evaluating, errors=(UserError,))
+
+    def may_abandon(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """Around a whole step. Until its first optimizer step, a signal ends it and saves the step before.
+
+        That happens between two micro-batches, in `ranks.stop_if_interrupted`. Change carried modules only later.
+        """
+        return self._stoppable(step - 1, None, errors=())  # after an error, other ranks may be waiting for gradients
+
+    @contextlib.contextmanager
+    def _stoppable(self, after: int, evaluating: Meter | None, errors: tuple[type[Exception], ...]) -> Iterator[None]:
+        """A rank that is alone has no other to tell, so it saves after any error."""
+        state = self._state(after) if after > self._saved else None
+        caught = (Interrupted, *(errors if ranks.world_size() > 1 else [Exception]))
+        with interrupts.permitted():
+            try:
                 yield
-            ranks.gather([])  # the last chance to learn that another rank was interrupted
-        except (Interrupted, UserError) as error:
-            if not getattr(error, "shared", False):
-                with contextlib.suppress(Interrupted):
-                    ranks.gather(None)  # the other ranks wait in a `gather`, and raise Interrupted there
-            if evaluating and after >= self._first:
-                self.log(after, evaluating)
-            self._save(after, carried, evaluated=not evaluating)
-            self._exit(error)
+                ranks.gather([])  # the last chance to learn that another rank was interrupted
+                return
+            except caught as error:
+                if not interrupts.is_permitted():  # the weights have changed, or an inner block has saved the run
+                    raise
+                cause = error
+        interrupts.forbid()
+        if not getattr(cause, "shared", False):
+            with contextlib.suppress(Interrupted):
+                ranks.gather(None)  # the other ranks wait in a `gather`, and raise Interrupted there
+        if evaluating and after >= self._first:
+            self.log(after, evaluating)
+        if state:
+            self._save(state | {"journals": self._journal_sizes(), "evaluated": not evaluating})
+        self._exit(cause)
 
     def stop_if_asked(self, after: int) -> None:
         """If a signal has reached any rank, save step `after` and exit."""
@@ -199,9 +246,30 @@ class Run:
             self._exit()
 
     def stop_if_diverged(self, step: int) -> None:
-        """Fail if the last three logged steps were all skipped. `save_checkpoint` and `export` check the weights."""
-        if self._skipped >= MAX_SKIPPED_STEPS:
-            self._diverged(step, f"its gradient was not finite in {self._skipped} steps in a row")
+        """Fail if the last three steps were all skipped. They changed no weight, so the step before them is saved."""
+        self._count_skipped()
+        if not self._skipped:
+            self._sound = self._state(step)
+        if self._skipped < MAX_SKIPPED_STEPS:
+            return
+        if self._sound:
+            self._go_back(self._sound)
+        self._diverged(step, f"its gradient was not finite in {self._skipped} steps in a row")
+
+    def _count_skipped(self) -> None:
+        if FINITE_GRADIENTS:
+            self._skipped = 0 if any(FINITE_GRADIENTS) else self._skipped + 1
+            FINITE_GRADIENTS.clear()
+
+    def _go_back(self, state: dict[str, Any]) -> None:
+        """Save that state, and remove what later steps wrote, so that a resume starts from it."""
+        saved = ranks.gather([checkpoints.step_folders(self.folder / "checkpoints")])[0]
+        self._saved = max((number for number in saved if number <= state["step"]), default=0)
+        self._save(state, rescue=False)
+        for name in ("checkpoints", "models") if ranks.rank() == 0 else ():
+            for number, path in checkpoints.step_folders(self.folder / name).items():
+                if number > state["step"] and (name == "checkpoints" or not manifest.foreign_files(path)):
+                    files.remove(path)
 
     def _require_finite_weights(self, step: int) -> None:
         weights = checkpoints.trainable(self.policy).values()
@@ -210,12 +278,8 @@ class Run:
             self._diverged(step, "its weights are not finite")
 
     def _diverged(self, step: int, cause: str) -> NoReturn:
-        """Remove what the skipped steps wrote, so that a resume starts before them."""
-        sound = step - self._skipped
-        for name in ("checkpoints", "models") if ranks.rank() == 0 else ():
-            for number, path in checkpoints.step_folders(self.folder / name).items():
-                if sound < number <= step and self._skipped:
-                    files.remove(path)
+        self.record.config["diverged_at"], self._recorded = step, False
+        self._record_flags()
         ranks.barrier()
         kept = next(iter(checkpoints.step_folders(self.folder / "checkpoints").values()), "none")
         fix = "Lower --learning-rate, or look for a reward or a loss term that is very large."
@@ -224,7 +288,7 @@ class Run:
     def _exit(self, cause: BaseException | None = None) -> NoReturn:
         signal = max(ranks.gather([interrupts.received]))
         say(f"Stopped after step {self._saved}. To continue, add --resume --output-dir {self.folder}")
-        if isinstance(cause, UserError):
+        if isinstance(cause, Exception):
             raise cause
         ranks.barrier()  # if another rank has an error to report, this waits until that rank has left
         sys.exit(128 + signal)
@@ -252,6 +316,7 @@ class Run:
         if metrics.get("sampler_gap", 0) > MAX_SAMPLER_GAP[self.policy.dtype]:
             self._say_once(SAMPLER_GAP_WARNING)
         if self.logs and (trained or meter.held_out or meter.values):
+            self._record_flags()
             with files.writing(self.folder):
                 for name, episodes in ("rollouts.jsonl", meter.episodes), ("eval_rollouts.jsonl", meter.held_out):
                     if self.save_rollouts and episodes:
@@ -259,7 +324,6 @@ class Run:
                 self.logs.write_samples(step, meter, keep_all=self.save_rollouts)
                 self.logs.write(step, metrics, meter.episodes, meter.held_out)
         if trained:
-            self._skipped = self._skipped + 1 if metrics.get("skipped_updates") == 1 else 0
             self._stalls.add_step(meter.episodes, idle=meter.idle or metrics.get("grad_norm") == 0)
         if step == self._first:  # fail now, and not at the first save, if a carried value cannot be saved
             checkpoints.carried_aside(self._carried_fields())
@@ -270,20 +334,29 @@ class Run:
 
     def save_checkpoint(self, step: int) -> None:
         """Write checkpoints/step-N, and then delete all but the newest --keep-checkpoints. Log the step first."""
-        self._save(step, self._carried_fields(), evaluated=True)
+        self._save(self._state(step))
 
-    def _save(self, step: int, carried: dict[str, Any], evaluated: bool, rescue: bool = True) -> None:
+    def _journal_sizes(self) -> dict[str, int]:
+        return self.logs.sizes() if self.logs else {}
+
+    def _state(self, step: int) -> dict[str, Any]:
+        """All that a checkpoint holds beside its tensors, as it is now."""
+        self._count_skipped()
+        state = {"step": step, "journals": self._journal_sizes(), "carried": copy.deepcopy(self._carried_fields())}
+        return state | {"evaluated": True, "skipped": self._skipped}
+
+    def _save(self, state: dict[str, Any], rescue: bool = True) -> None:
         """With `rescue`, a failed write is followed by an export, which takes a third of the disk space."""
+        step = state["step"]
         if step <= self._saved:
             return
         self._require_finite_weights(step)
-        with files.writing(self.folder):
-            journals = self.logs.sync() if self.logs else {}
-        state = {"step": step, "journals": journals, "carried": carried}
-        state |= {"evaluated": evaluated, "skipped": self._skipped}
-        keep = self.keep + self._skipped  # the checkpoint from before the skipped steps must stay
+        self._record_flags()
+        if self.logs:
+            with files.writing(self.folder):
+                self.logs.sync()
         try:
-            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, keep, self.modules)
+            checkpoints.save(self.folder / "checkpoints", self.policy, self.optimizer, state, self.keep, self.modules)
         except UserError as error:
             result = f"Step {step} has no checkpoint"
             with contextlib.suppress(UserError):
@@ -298,14 +371,15 @@ class Run:
 
     def export(self, step: int, final: bool = False) -> None:
         """Write the policy to models/step-N, or if `final` to model/. If that fails, save a checkpoint of the step."""
-        made_before = step < self._first and not final and ranks.gather([self._export_folder(step).exists()])[0]
-        if made_before:
+        exists = self._has_final_export if final else self._export_folder(step).exists()
+        if step < self._first and ranks.gather([exists])[0]:
+            self._exported = final
             return
         self._require_finite_weights(step)
         try:
             self._export(step, final)
         except UserError as error:
-            self._save(step, self._carried_fields(), evaluated=True, rescue=False)
+            self._save(self._state(step), rescue=False)
             fix = f"To export it and continue, add --resume --output-dir {self.folder}"
             raise UserError(f"{error}\nStep {step} is saved. {fix}") from None
         self._exported = final
@@ -315,10 +389,11 @@ class Run:
 
     def _export(self, step: int, final: bool) -> Path:
         folder = self.folder / "model" if final else self._export_folder(step)
-        evaluation = self.logs.last_evaluation() if self.logs else {}
+        evaluation = last_evaluation(self.folder, step) if ranks.rank() == 0 else {}
         is_adapter = self.policy.save_adapter is not None and not self.merge_lora
-        card = model_card(self.record, self.policy.source.base, is_adapter, evaluation, self._coverage)
-        export(self.policy, folder, card, self.export_dtype or "float32", self.merge_lora, self._start_sample)
+        card = model_card(self.record, self.policy, is_adapter, step, evaluation, self._coverage)
+        export(self.policy, folder, card, self.export_dtype or "float32", self.merge_lora, self._start_sample, step)
+        self._record_flags()
         return folder
 
     def finish(self) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -61,13 +61,25 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
     return row
 
 
-def _keep_whole_lines(path: Path, size: int) -> None:
-    """Keep the lines that start in the first `size` bytes. The last may have gained an evaluation since."""
+def _metric_lines(folder: Path) -> list[bytes]:
+    path = folder / "metrics.jsonl"
+    return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+
+def last_evaluation(folder: Path, until: int) -> dict[str, Any]:
+    """The step and metrics of the last evaluation up to a step. It may precede a resume, so the file is read."""
+    rows = (json.loads(line) for line in reversed(_metric_lines(folder)) if b'"eval/' in line and line.endswith(b"\n"))
+    row: dict[str, Any] = next((row for row in rows if row["step"] <= until), {})
+    return {name: value for name, value in row.items() if name == "step" or name.startswith("eval/")}
+
+
+def _keep_whole_lines(path: Path, size: int, evaluated: int | None) -> None:
+    """Keep the lines that start in the first `size` bytes, and those that the step `evaluated` has gained since."""
     if path.stat().st_size < size:
         say(f"Warning: {path} is shorter than at the checkpoint. Its complete lines are kept.")
     with path.open("r+b") as file:
-        end = 0
-        while end < size and (line := file.readline()).endswith(b"\n"):
+        end, gained = 0, f'{{"step": {evaluated},'.encode()
+        while (line := file.readline()).endswith(b"\n") and (end < size or line.startswith(gained)):
             end += len(line)
         file.truncate(end)
 
@@ -75,26 +87,20 @@ def _keep_whole_lines(path: Path, size: int) -> None:
 class Logs:
     """Exists only on rank 0. Each step's writes are flushed, so a failed write stops the run at once."""
 
-    def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int]) -> None:
-        """Continue after step `start`. The .jsonl files are truncated to the `sizes` that the checkpoint recorded."""
+    def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int], evaluated: bool) -> None:
+        """Continue after step `start`. The .jsonl files are truncated to the `sizes` that the checkpoint recorded.
+
+        If that step is `evaluated`, its lines stay, although they may be newer than the checkpoint.
+        """
         self.folder, self.start, self.steps = folder, start, steps
         for name in JOURNALS:
             if (folder / name).exists():
-                _keep_whole_lines(folder / name, sizes.get(name, 0))
+                _keep_whole_lines(folder / name, sizes.get(name, 0), start if evaluated else None)
         # TensorBoard discards what a crashed attempt logged from `purge_step` on.
         self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
         self.tracker: Any = None
         self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
-
-    def _lines(self) -> list[bytes]:
-        path = self.folder / "metrics.jsonl"
-        return path.read_bytes().splitlines(keepends=True) if path.exists() else []
-
-    def last_evaluation(self) -> dict[str, Any]:
-        """The last evaluation's step and metrics. They are read from metrics.jsonl, since it may precede a resume."""
-        row = json.loads(next((line for line in reversed(self._lines()) if b'"eval/' in line), "{}"))
-        return {name: value for name, value in row.items() if name == "step" or name.startswith("eval/")}
 
     def track(self, config: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb", "--track")
@@ -136,7 +142,7 @@ class Logs:
         whole = {"step": step} | row
         with (self.folder / "metrics.jsonl").open("ab") as file:
             # If a resume repeats an interrupted evaluation, merge its metrics into that step's existing line.
-            if step == self.start and (lines := self._lines()):
+            if step == self.start and (lines := _metric_lines(self.folder)):
                 earlier = json.loads(lines[-1])
                 if earlier["step"] == step:
                     whole = earlier | whole
@@ -168,19 +174,22 @@ class Logs:
         if values.get("skipped_updates"):
             say(f"Warning: step {step} had a gradient that was not finite (NaN or inf), so that update was skipped.")
 
-    def sync(self) -> dict[str, int]:
-        """Flush the .jsonl files to disk. Returns their sizes."""
-        paths = [path for name in JOURNALS if (path := self.folder / name).exists()]
-        for path in paths:
-            files.sync(path)
-        return {path.name: path.stat().st_size for path in paths}
+    def sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size for name in JOURNALS if (path := self.folder / name).exists()}
 
-    def close(self) -> None:
+    def sync(self) -> None:
+        for name in self.sizes():
+            files.sync(self.folder / name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         self.bar.close()
         with suppress(OSError):  # `write` has reported it
             self.board.close()
         if self.tracker:
-            self.tracker.finish()
+            self.tracker.finish(exit_code=1 if failure else 0)
 
     def show_samples(self) -> None:
         for step, _, samples in self.evaluations:

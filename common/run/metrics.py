@@ -22,6 +22,8 @@ from common.run.evaluation import ambiguous_totals, held_out_sets, over_prompts,
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# For each optimizer step since `Run` last looked, whether its gradient was finite. A script may log only some meters.
+FINITE_GRADIENTS: list[bool] = []
 UNSHARED_GRADIENT = (
     "The ranks have different gradient norms, so they did not share their gradients. Usually the script calls the "
     "policy directly, as in `policy(batch)`. Compute everything that has a gradient through the `model` that DDP wraps."
@@ -78,6 +80,7 @@ class Meter:
         """Record one optimizer step. It counts as skipped if the gradient norm is not finite."""
         self.average({"grad_norm": norm, "skipped_updates": ~norm.isfinite()})
         self.set({"learning_rate": learning_rate})
+        FINITE_GRADIENTS.append(bool(norm.isfinite()))
 
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from importlib import metadata
@@ -20,6 +21,7 @@ from common.errors import UserError, require
 from common.flags import fixed_flags, spelled
 from common.models.loader import COMMITS
 from common.models.settings import ALL_LINEAR
+from common.policy import Policy
 from common.run import code, files
 
 Config = dict[str, Any]
@@ -28,10 +30,14 @@ DATA_VERSION = 3  # raise it when the same files give other prompts, so that old
 KEPT_ON_RESUME = {"fingerprints", "commits", "earlier"}
 # The keys of config.json that do not define the experiment.
 NOT_FLAGS = {"script", "id", "started", "directory", "world_size", "versions", "output_dir", "resume", "config"}
-NOT_FLAGS |= KEPT_ON_RESUME
+NOT_FLAGS |= {"script_hash", "diverged_at", *KEPT_ON_RESUME}
+EXPORT_FLAGS = ("export_dtype", "merge_lora")
 LIBRARIES = ("python", "torch", "plainrl", "transformers", "tokenizers", "peft", "triton")
 CODE_FLAGS = ("reward", "tools", "env")  # they may name the user's code
 PATH_FLAGS = ("model", "reference", "teacher", "dataset", "eval_dataset", *CODE_FLAGS)
+# The config.json of the run that --config names. The parser leaves it here for the `Record`, which only gets the flags.
+REPEATED: Config = {}
+NOT_THE_MODEL = ("transformers_version", "peft_version", "base_model_name_or_path", "revision")
 
 
 def specs(config: Config, name: str) -> list[str]:
@@ -67,6 +73,8 @@ def upgraded(stored: Config, folder: Path, resumed_by: Config | None = None) -> 
     config = {"holdout": 0} | stored
     if config.get("loss_type") in ("probability", "log_probability"):  # a run of gpo.py, which always divided
         config.setdefault("divide_by_length", True)
+    if "value_lr_factor" in config:  # a run of ppo.py
+        config.setdefault("normalize_values", False)
     if config.get("lora_rank"):
         config.setdefault("lora_targets", list(ALL_LINEAR))
     if "directory" not in config and Path(str(config.get("model")), "adapter_config.json").exists():
@@ -78,6 +86,44 @@ def upgraded(stored: Config, folder: Path, resumed_by: Config | None = None) -> 
     return config
 
 
+def model_fingerprints(policy: Policy) -> dict[str, str]:
+    """Of the starting weights, and of the files that say how they are run and where a completion stops."""
+    files = [policy.source.config_file, policy.source.adapter or {}]
+    settings = [{key: x for key, x in file.items() if key[0] != "_" and key not in NOT_THE_MODEL} for file in files]
+    text = json.dumps([settings, sorted({*policy.tokenizer.declared_stop_ids})], sort_keys=True, default=str)
+    return {"model": policy.fingerprint, "model_config": code.digest(text.encode())}
+
+
+def check_fingerprints(run: Config, found: dict[str, str], refused: str, fix: str = "") -> bool:
+    """Refuse other data or another model than a run had. Returns False if its data is too old to be compared."""
+    recorded = run.get("fingerprints", {})
+    differing = [name for name, value in found.items() if recorded.get(name, value) != value]
+    for name in differing:
+        if name != "dataset" or recorded.get("version") == DATA_VERSION:
+            flag = "model" if name == "model_config" else name
+            details = {
+                "dataset": " Its rows, or the prompts made from them, have changed.",
+                "model_config": " Its config or its stop tokens have changed.",
+            }
+            cause = f"--{flag} is not what the run started with ({run.get(flag)}).{details.get(name, '')}"
+            raise UserError(f"{refused}: {cause} {fix.format(flag=flag)}".strip())
+    return not differing
+
+
+def edited_data(run: Config, dataset: Sequence[str]) -> bool:
+    """Whether any of these files or folders is not among those whose hashes a run recorded."""
+    hashes, recorded = _hashes({name: Path(name).expanduser() for name in dataset}), run.get("versions", {})
+    return "common" in recorded and not {*hashes.values()} <= {*recorded.values()}
+
+
+def _hashes(paths: dict[str, Path]) -> dict[str, str]:
+    found = {}
+    for name, path in paths.items():
+        if hashes := code.file_hashes(path):  # a module or a hub id has none
+            found[name] = code.digest(str(hashes).encode()) if path.is_dir() else hashes[0]
+    return found
+
+
 def _versions(flags: Config, modules: dict[str, bytes]) -> dict[str, str]:
     """Of the libraries, and a hash of `common` and of each file that has the user's code or data."""
     versions = {"python": sys.version.split()[0], "common": code.common_digest()}
@@ -87,10 +133,7 @@ def _versions(flags: Config, modules: dict[str, bytes]) -> dict[str, str]:
     }
     for name in named:
         paths |= code.local_modules(paths[name], module="" if paths[name].is_file() else name)
-    for name, path in paths.items():
-        if hashes := code.file_hashes(path):  # a module or a hub id has none
-            versions[name] = code.digest(str(hashes).encode()) if path.is_dir() else hashes[0]
-    versions |= {name: code.digest(text) for name, text in modules.items()}
+    versions |= _hashes(paths) | {name: code.digest(text) for name, text in modules.items()}
     for name in LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
@@ -106,14 +149,19 @@ class Record:
         self._modules, self._inner_name = {name: path.read_bytes() for name, path in modules.items()}, script.stem
         flags = asdict(args)
         facts = {"script": main.stem, "id": run_id, "started": started.isoformat(), "directory": os.getcwd()}
+        facts["script_hash"] = code.digest(self.script_text)
         world = {"world_size": ranks.world_size(), "versions": _versions(flags, self._modules)}
         self.config: Config = json.loads(json.dumps(flags | facts | world, default=str))
         self.previous: Config = {}  # the config.json that a resume found
         self.other_rows = False  # whether an earlier release read the data, and got another fingerprint
         self.changed: Config = {}  # the earlier values of flags that a resume changes
         self.changed_files: dict[str, str] = {}  # likewise, the earlier hashes of files
+        self._next_step: int | None = 1  # the first that this script makes
         self._found = self._on_disk()
+        self._repeated = dict(REPEATED)
+        REPEATED.clear()
         COMMITS.clear()
+        COMMITS.update(self._repeated.get("commits", {}))
 
     def _on_disk(self) -> bytes | None:
         with contextlib.suppress(OSError):
@@ -151,35 +199,51 @@ class Record:
         """Another run may have used the folder while this one was loading."""
         require(self._on_disk() == self._found, f"Another run has written to {self.folder} meanwhile. Start again.")
 
+    def check_script_copy(self) -> None:
+        """A run that starts from step 1 replaces only an unedited copy that a failed run has left."""
+        path = self.folder / f"{self.config['script']}.py"
+        if path.is_file():
+            found, recorded = code.digest(path.read_bytes()), None
+            with contextlib.suppress(ValueError, AttributeError):
+                recorded = json.loads(self._found or "").get("script_hash", found)  # earlier releases recorded none
+            ours = recorded and found in (recorded, self.config["script_hash"])
+            require(ours, f"The run would overwrite {path} with a copy of its script. Use another --output-dir.")
+
     def identify(self, fingerprints: dict[str, str]) -> None:
-        before = self.previous.get("fingerprints", {})
-        for name, value in fingerprints.items():
-            if before.get(name, value) == value:
-                continue
-            if name == "dataset" and before.get("version") != DATA_VERSION:
-                self.other_rows = True  # `Run.start` warns, since the checkpoint has the earlier number of rows
-                continue
-            more = " Its rows, or the prompts made from them, have changed." if name == "dataset" else ""
-            raise UserError(
-                f"Cannot resume: --{name} is not what the run started with ({self.previous.get(name)}).{more}"
-            )
-        known = before | self.config.get("fingerprints", {})
+        if self.previous:
+            # `Run.start` warns of other rows, since the checkpoint has their earlier number.
+            self.other_rows |= not check_fingerprints(self.previous, fingerprints, "Cannot resume")
+        else:
+            fix = "To use it as it is now, name --{flag} on the command line."
+            check_fingerprints(self._repeated, fingerprints, "Cannot repeat the run of --config", fix)
+        known = self.previous.get("fingerprints", {}) | self.config.get("fingerprints", {})
         if self.other_rows:  # these may be the wrong rows, so the run keeps its own fingerprint and version
             self.config["fingerprints"] = fingerprints | known
         else:
             self.config["fingerprints"] = known | fingerprints | {"version": DATA_VERSION}
 
-    def write(self, done: int) -> None:
-        """For a run that continues after step `done`. Only rank 0 calls it."""
+    def continue_after(self, done: int, only_exports: bool) -> None:
+        """Note what this resume changes. If it neither trains nor evaluates, most changes have no effect."""
+        if only_exports:
+            self.changed = {name: old for name, old in self.changed.items() if name in ("steps", *EXPORT_FLAGS)}
+            self.config = self.config | self.previous | {x: self.config[x] for x in self.changed}
+            self.config.pop("diverged_at", None)
+            self.changed_files = {}
         change = {"until_step": done, "flags": self.changed}
         if self.changed_files:
             change["files"] = self.changed_files
         has_changed = done and (self.changed or self.changed_files)  # at step 0, the old settings trained nothing
         if earlier := self.previous.get("earlier", []) + ([change] if has_changed else []):
             self.config["earlier"] = earlier
+        self._next_step = None if only_exports else done + 1
+
+    def write(self) -> None:
+        """Only rank 0 calls it."""
         files.draft_of(self.folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
         files.publish(self.folder / "config.json")
-        self._keep_script(done + 1)
+        if self._next_step is None:
+            return
+        self._keep_script(self._next_step)
         for name, text in self._modules.items():  # the hash in the name keeps each version
             path = self.folder / "code" / f"{name.removesuffix('.py').replace('/', '.')}-{code.digest(text)}.py"
             path.parent.mkdir(exist_ok=True)

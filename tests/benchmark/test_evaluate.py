@@ -1,11 +1,15 @@
 """benchmark.evaluate gives a run's own scores, unless a flag says otherwise."""
 
+from unittest.mock import Mock
+
 import pytest
 from support import GUIDE, function
 
+import grpo
 from benchmark import evaluate
 from benchmark.lib.arms import read_arms
-from benchmark.lib.files import read_jsonl
+from benchmark.lib.curves import read_curves
+from benchmark.lib.files import read_jsonl, write_jsonl
 from benchmark.lib.measure import flags
 from benchmark.lib.runs import metrics, train
 from common.errors import UserError
@@ -54,3 +58,35 @@ def test_other_data_is_not_mixed_with_the_runs_holdout(light, data):
     (run / "evaluation.jsonl").write_text('{"step": 1, "mine": 1}\n')
     with pytest.raises(UserError, match="evaluation.jsonl exists"):
         scores(run)
+
+
+def test_an_export_is_scored_under_its_own_step(light, data, monkeypatch):
+    settings = light("grpo", eval_dataset=data["text"], resume=True)
+    run = train("grpo", **settings)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(grpo, "evaluate", Mock(side_effect=MemoryError))
+        train("grpo", **settings | {"steps": 4})
+    assert metrics(run)[-1]["step"] == 4 and [*scores(run)] == [0, 2]
+    train("grpo", **settings | {"steps": 4})
+    assert read_curves(run)["eval/reward/mean"][-1] == (4, metrics(run)[-1]["eval/reward/mean"])
+
+
+def test_a_start_that_was_trained_further_is_refused(light, data):
+    first = light("grpo", steps=1, resume=True)
+    start = str(train("grpo", **first) / "model")
+    run = train("grpo", **light("grpo", model=start, lora_rank=2, steps=1, eval_dataset=data["text"]))
+    train("grpo", **first | {"steps": 2})
+    with pytest.raises(UserError, match="Cannot evaluate: --model is not what the run started with"):
+        scores(run)
+
+
+@pytest.mark.parametrize("script", ["grpo", "gpo"])
+def test_a_holdout_that_may_have_been_trained_on_is_refused(light, data, tmp_path, script):
+    rows = read_jsonl(data["text"])
+    run = train(script, **light(script, dataset=write_jsonl(tmp_path / "rows.jsonl", rows), steps=1, holdout=2))
+    assert scores(run, system_prompt="other", max_new_tokens=9)
+    with pytest.raises(UserError, match="Cannot evaluate: --dataset"):
+        scores(run, holdout=3, max_new_tokens=9)
+    write_jsonl(tmp_path / "rows.jsonl", rows[1:])
+    with pytest.raises(UserError, match="Cannot evaluate: --dataset"):
+        scores(run, max_new_tokens=9)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import re
 import statistics
 import sys
@@ -18,10 +19,11 @@ import grpo
 from benchmark.lib import naive
 from benchmark.lib.files import read_jsonl, write_jsonl
 from benchmark.lib.runs import metrics, tensors, train, weights
-from common import launch
+from common import Meter, launch
 from common.data.held_out import load_splits
 from common.episodes import Episode, Prompt
 from common.errors import UserError
+from common.rewards.scoring import Reward, _add_up
 from common.run.arguments import parse
 from common.run.evaluation import over_prompts
 
@@ -245,3 +247,54 @@ def test_a_typed_escape_is_refused_and_latex_is_not(flag):
         with pytest.raises(UserError, match=re.escape(r"$'\n'")):
             parse(grpo.Args, [flag, text])
     parse(grpo.Args, [flag, r"\boxed{} \neq \nu \times \right) " + "\n"])
+
+
+def described(*sets):
+    """Each set is rows of samples. A sample is the scores of the rewards `a` and `b`."""
+    episodes = []
+    for name, rows in enumerate(sets):
+        for row in rows:
+            prompt = Prompt([len(episodes)], held_out=str(name))
+            episodes += [Episode(prompt, (*prompt.ids, i), ids=[9], chosen=[True]) for i in range(len(row))]
+    results = zip(*(sample for rows in sets for row in rows for sample in row), strict=True)
+    for episode in episodes:
+        episode.token_rewards, episode.rewarded_by = [0.0], ("a", "b")
+    _add_up([Reward(name, lambda: None, 1.0) for name in "ab"], [*results], episodes)
+    meter = Meter()
+    meter.describe(episodes, held_out=True)
+    return meter.values
+
+
+BOTH, ONLY_A, ONLY_B = (1, -5), (1, None), (None, -5)
+
+
+@pytest.mark.parametrize(
+    ("sets", "total"),
+    [
+        ([[[BOTH], [ONLY_A]]], math.nan),
+        ([[[ONLY_A], [ONLY_A]]], math.nan),
+        ([[[ONLY_A, ONLY_A], [ONLY_A, ONLY_A]]], math.nan),
+        ([[[BOTH, ONLY_A], [ONLY_A, ONLY_A]]], math.nan),
+        ([[[BOTH, ONLY_A], [BOTH, BOTH]]], -4),
+        ([[[ONLY_A, ONLY_A], [ONLY_B, ONLY_B]]], -2),
+        ([[[ONLY_A]], [[ONLY_B]]], -2),
+    ],
+)
+def test_an_evaluation_has_no_total_if_none_may_be_a_failure(sets, total):
+    assert described(*sets)["eval/reward/mean"] == pytest.approx(total, nan_ok=True)
+
+
+def test_a_failed_judge_leaves_each_functions_mean_and_share(light, data, capsys):
+    rewards = [function("constant"), function("unreliable")]
+    run = train("grpo", **light("grpo", reward=rewards, eval_dataset=data["text"], steps=0))
+    (row,), totals = metrics(run), [group["rewards"][0] for group in read_jsonl(run / "eval_rollouts.jsonl")]
+    assert row["eval/reward/mean"] is None and row["eval/reward/unreliable/mean"] == -5
+    assert set(totals) == {None, -4.65} and row["eval/reward/unreliable/scored"] == totals.count(-4.65) / 5
+    assert "may be a failure or mean another task" in capsys.readouterr().out
+
+
+def test_the_metrics_and_the_card_count_the_rows_that_were_scored(light, data, monkeypatch):
+    rollout = grpo.rollout
+    monkeypatch.setattr(grpo, "rollout", lambda a, b, rows, *rest, **named: rollout(a, b, rows[:2], *rest, **named))
+    run = train("grpo", **light("grpo", eval_dataset=data["text"], eval_samples=3, steps=1))
+    assert metrics(run)[-1]["eval/rows"] == 2 and "covers 2 of the 5" in (run / "model/README.md").read_text()

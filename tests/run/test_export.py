@@ -4,6 +4,7 @@ import json
 import re
 import resource
 import shutil
+import textwrap
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +12,16 @@ import pytest
 import torch
 import transformers
 from processes import as_main, fork
-from safetensors.torch import load_file
-from support import command, function
+from safetensors.torch import load_file, save_file
+from support import ROOT, command, contents, function
 
+from benchmark import view
 from benchmark.lib import tiny
 from benchmark.lib.files import read_jsonl
 from benchmark.lib.runs import metrics, train, weights
 from common import Tokenizer
 from common.errors import UserError
+from common.models import loader
 from common.policy import Policy, Settings
 from common.run.export import export
 
@@ -168,7 +171,7 @@ def test_the_card_has_no_local_path_and_no_prompt_text_and_says_what_was_evaluat
     card = (train("grpo", **flags | {"steps": 2, "reward": function("odd")}) / "model/README.md").read_text()
     assert not re.search(r'secret|hush|"[^"]*/[^"]*\.(py|jsonl)|"/', card)
     assert all(text in card for text in ('"text.jsonl"', '"functions.py:odd"', '"functions.py:varied"', '"constant"'))
-    assert "covers 3 of the 5 usable rows" in card and "3 of these 3 prompts are in the training data" in card
+    assert "covers 3 of the 5 usable rows" in card and "3 of its 3 prompts are in the training data" in card
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
@@ -177,7 +180,7 @@ def test_greedy_generate_gives_the_evaluated_completions(light, start, data, opt
     shipped |= {} if options else {"bad_words_ids": [[i] for i in range(9, 30)], "forced_eos_token_id": 1}
     (start / "generation_config.json").write_text(json.dumps(read(start, "generation_config.json") | shipped))
     run = train("grpo", **light("grpo", model=str(start), eval_dataset=data["text"], eval_greedy=True, **options))
-    model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(run / "model", dtype=torch.float32)
     # transformers loads an adapter with its base model's settings.
     settings = {"generation_config": transformers.GenerationConfig.from_pretrained(run / "model")} if options else {}
     for group in read_jsonl(run / "eval_rollouts.jsonl")[-5:]:
@@ -198,3 +201,102 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_model(light, model):
     result = fork(limit, partial(as_main, command("grpo", **flags)), ranks=2)
     assert result.returncode == 1 and "Step 2 has no checkpoint, so its optimizer state is missing" in result.stderr
     assert load_file(Path(flags["output_dir"], "model/model.safetensors")).keys()
+
+
+@pytest.mark.parametrize("name", ["README.md", "model.gguf", "notes/plan.txt"])
+def test_an_export_with_a_users_file_is_not_replaced(light, name):
+    flags = light("gpo", steps=1, resume=True)
+    path = train("gpo", **flags) / "model" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+    before = contents(flags["output_dir"])
+    for change in {"steps": 2}, {"export_dtype": "float16"}:
+        with pytest.raises(UserError, match=f"you have added or edited .*{name}"):
+            train("gpo", **flags | change)
+    assert contents(flags["output_dir"]) == before
+
+
+def test_an_export_that_is_edited_during_the_run_is_kept_under_another_name(start, tmp_path):
+    policy = policy_of(start)
+    for _ in range(2):
+        folder = exported(policy, tmp_path / "out")
+    (folder / "model.gguf").write_text("mine")
+    exported(policy, folder)
+    assert [path.parent.name for path in tmp_path.glob("out*/README.md") if path.parent != folder] == ["out.earlier-1"]
+    assert (tmp_path / "out.earlier-1/model.gguf").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "options"),
+    [
+        ("qwen3_5", "mtp.fc.weight", {}),
+        ("llama", "v_head.weight", {"lora_rank": 2}),
+        ("gpt2", "h.0.attn.bias", {}),
+        ("mixtral", "model.layers.2.draft.weight", {"sharded": True}),
+    ],
+)
+def test_an_export_has_the_tensors_that_loading_skips_and_no_stale_one(model, tmp_path, name, extra, options):
+    start = Path(shutil.copytree(model(name), tmp_path / "start"))
+    own = {key: x.clone() for key, x in load_file(start / "model.safetensors").items()}
+    stored = {key.removeprefix("transformer."): x for key, x in own.items()}  # as GPT-2 is published
+    save_file(stored | {extra: torch.arange(4.0)}, start / "model.safetensors", {"format": "pt"})
+    policy = policy_of(start, **options)
+    for block in policy.blocks():
+        policy.loaded(block)
+    tensors = load_file(exported(policy, tmp_path / "out", merge=True) / "model.safetensors")
+    torch.testing.assert_close(tensors, own | {extra: torch.arange(4.0)})
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_4_bit_run_exports_the_model_that_it_evaluated(light, data, tmp_path, name):
+    start = tiny.build(name, tmp_path)
+    flags = light("grpo", model=start, eval_dataset=data["text"], lora_rank=2, load_in_4bit=True, resume=True)
+    run = train("grpo", **flags)
+    groups = read_jsonl(run / "eval_rollouts.jsonl")[-5:]
+    ids = torch.tensor([groups[0]["prompt_ids"] + groups[0]["completion_ids"][0]])
+    code = re.search(r"    from peft.*THIS_ADAPTER..", (run / "model/README.md").read_text(), re.S)[0]
+    code = textwrap.dedent(code).replace(repr(tmp_path.name), repr(start)).replace("THIS_ADAPTER", str(run / "model"))
+    exec(code, scope := {})
+    as_the_card_says = loader.prepare(scope["model"], loader.Source(start))(ids).logits
+    train("grpo", **flags | {"merge_lora": True})
+    merged = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    torch.testing.assert_close(merged(ids).logits, as_the_card_says, atol=1e-4, rtol=1e-4)
+    again = train("grpo", **light("grpo", model=str(run / "model"), eval_dataset=data["text"], steps=0))
+    assert [x["completion_ids"] for x in read_jsonl(again / "eval_rollouts.jsonl")] == [
+        x["completion_ids"] for x in groups
+    ]
+
+
+def test_an_export_loads_whatever_else_the_starts_config_names(start, tmp_path):
+    (start / "model.safetensors").rename(start / "other.safetensors")
+    named = {"auto_map": {"AutoModel": "modeling_mine.Mine"}, "transformers_weights": "other.safetensors"}
+    (start / "config.json").write_text(json.dumps(read(start) | named))
+    (start / "modeling_mine.py").write_text("from .missing import Layer\n")
+    policy = policy_of(start)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(exported(policy, tmp_path / "out"))
+    torch.testing.assert_close(loaded.state_dict(), policy.model.state_dict())
+
+
+def test_nothing_that_people_share_has_a_local_path(light, model, data, tmp_path):
+    home = tmp_path / "secret:1" / "secret"
+    start = Path(shutil.copytree(model(), home / "start"))
+    notes = {"name_or_path": str(home), "special_tokens_map_file": f"{home}/special_tokens_map.json"}
+    (start / "tokenizer_config.json").write_text(json.dumps(read(start, "tokenizer_config.json") | notes))
+    paths = {"model": start, "reference": start, "dataset": shutil.copy(data["text"], home), "output_dir": home / "run"}
+    flags = light("grpo", **{name: str(path) for name, path in paths.items()}, steps=1, resume=True)
+    train("grpo", **flags)
+    run = train("grpo", **flags | {"steps": 2, "reward": function("odd")})
+    view.main(view.Args(run))
+    for path in (run / "view.html", *(run / "model").iterdir()):
+        assert b"secret" not in path.read_bytes() and bytes(ROOT) not in path.read_bytes(), path
+
+
+def test_an_adapter_names_its_base_if_that_is_missing_or_has_changed(light, model, start):
+    adapter = train("gpo", **light("gpo", model=str(start), lora_rank=2)) / "model"
+    assert read(adapter, "plainrl.json")["step"] == 2
+    shutil.copy(Path(model("llama", 1), "model.safetensors"), start)
+    with pytest.raises(UserError, match="was trained on other weights than .*start has now"):
+        policy_of(adapter)
+    shutil.rmtree(start)
+    with pytest.raises(UserError, match="the base model .*start, which adapter_config.json of .* names: it is missing"):
+        policy_of(adapter)

@@ -1,5 +1,6 @@
 """What a released version stored still opens. tests/formats has a folder for each format version."""
 
+import dataclasses
 import importlib
 import json
 import shutil
@@ -7,17 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import GUIDE, ROOT, train_from_words
+from support import GUIDE, ROOT, contents, train_from_words
 
+import ppo
 from benchmark.lib import naive
 from benchmark.lib.runs import metrics, tensors, train, weights
 from common.errors import UserError
+from common.run.arguments import parse
 from common.run.checkpoints import FORMAT_VERSION
 
 # The flags that made the stored run, from inside its folder, with steps=2.
 FLAGS = {"model": "start", "dataset": "rows.jsonl", "reward": "overlong", "output_dir": "run", "save_rollouts": True}
 FLAGS |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
 FLAGS |= {"train_layers": 1, "kl_target": 0.1, "scale_rewards": "running"}
+FLAGS |= {"normalize_values": False, "warmup_steps": 0}
 
 
 def test_every_format_version_is_stored():
@@ -55,7 +59,7 @@ def test_an_earlier_releases_run_resumes_on_other_rows_with_one_warning(tmp_path
     assert len(metrics(train(script, **flags, steps=2))) == 2
     (warning,) = [line for line in capsys.readouterr().out.splitlines() if "earlier release" in line]
     assert f"gave {len(rows)} rows" in warning and "gives 7 now" in warning
-    assert json.loads(Path(script, "config.json").read_text())["fingerprints"] == before
+    assert json.loads(Path(script, "config.json").read_text())["fingerprints"].items() >= before.items()
     data.write_text("".join(rows))
     assert len(metrics(train(script, **flags, steps=3))) == 3
 
@@ -108,3 +112,21 @@ def test_a_stored_run_keeps_the_loss_that_it_began_with(tmp_path, monkeypatch, s
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored") / "chat")
     config = json.loads((train_from_words(script, output_dir=script, resume=True, steps=2) / "config.json").read_text())
     assert config[flag] == old != getattr(importlib.import_module(script).Args, flag)
+
+
+def test_a_stored_run_of_ppo_keeps_its_critic_and_its_export_which_may_be_edited(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored"))
+    before = contents("run")
+    train_from_words("ppo", output_dir="run", resume=True)
+    assert contents("run") == before | {Path("run/.lock"): b""}
+    card = Path("run/model/README.md").read_text()
+    config = json.loads((train_from_words("ppo", output_dir="run", resume=True, steps=3) / "config.json").read_text())
+    assert (config["normalize_values"], config["warmup_steps"]) == (False, 0)
+    assert Path("run/model.earlier-1/README.md").read_text() == card != Path("run/model/README.md").read_text()
+
+
+def test_a_fork_without_a_newer_flag_takes_an_older_runs_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored"))
+    fields = [(x.name, x.type, x.default) for x in dataclasses.fields(ppo.Args) if x.name != "normalize_values"]
+    assert parse(dataclasses.make_dataclass("Args", fields), ["--config", "run"]).kl_target == 0.1
+    assert not parse(ppo.Args, ["--config", "run"]).normalize_values

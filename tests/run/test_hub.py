@@ -40,26 +40,45 @@ theta("--steps", "2", "--resume")
 for missing in hub.parent.glob("cache/*/.no_exist/*/adapter_config.json"):  # the cache's note that there is none
     missing.unlink()
 theta("--steps", "3", "--resume")
+(hub / "gated").unlink()
+words += ["--config", str(run), "--output-dir", str(run := hub.parent / "again")]
+theta("--steps", "1")
+"""
+# From its first call on, the server notes each request.
+WATCHING = """
+from pathlib import Path
+
+def watches(completion_ids, **_):
+    Path({requests!r}).touch()
+    return [sum(ids) % 7 for ids in completion_ids]
 """
 
 
 @pytest.fixture
 def hub(model, tmp_path):
-    """The folder that the server reads, and its address."""
+    """The folder that the server reads, and the variables that lead to it."""
     root = tmp_path / "hub"
     for commit, theta in (OLD, 100.0), (NEW, 10_000.0):
         path = Path(shutil.copytree(model(), root / commit), "config.json")
         config = json.loads(path.read_text())
         path.write_text(json.dumps(config | {"rope_parameters": config["rope_parameters"] | {"rope_theta": theta}}))
+    (root / OLD / "LICENSE").write_text("free")
     (root / "main").write_text(OLD)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if (root / "requests").exists():
+                (root / "requests").write_text(self.path)
             revision, _, name = self.path.partition("/resolve/")[2].partition("/")
             commit = (root / "main").read_text() if revision in ("main", "") else revision
             status, error, body = 404, "EntryNotFound", b""
             if (root / "gated").exists() and name:
                 status, error = 401, "GatedRepo"
+            elif "/tree/" in self.path:
+                files = [
+                    {"type": "file", "path": x.name, "size": x.stat().st_size, "oid": "0"} for x in root.glob("a*/*")
+                ]
+                status, error, body = 200, "", json.dumps(files if "chat_templates" not in self.path else []).encode()
             elif (root / commit / name).is_file():
                 status, error, body = 200, "", (root / commit / name).read_bytes()
             self.send_response(status)
@@ -76,17 +95,27 @@ def hub(model, tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield root, f"http://127.0.0.1:{server.server_port}"
+        env = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}
+        yield root, env | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         server.shutdown()
 
 
 @pytest.mark.slow
 def test_a_run_keeps_its_commit_when_the_branch_moves_and_loads_from_the_cache_without_a_token(hub, light, tmp_path):
-    root, address = hub
+    root, env = hub
     (tmp_path / "mover.py").write_text(REWARD.format(main=str(root / "main"), new=NEW))
     flags = light("grpo", model="own/tiny", reward=f"{tmp_path}/mover.py:moves")
-    env = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}
     result = execute([sys.executable, "-c", RUNS, root, *command("grpo", **flags)], env, cwd=ROOT)
-    assert result.stdout.count("THETA 100.0\n") == 3, result.stderr[-3000:]
+    assert result.stdout.count("THETA 100.0\n") == 4, result.stderr[-3000:]
     assert (tmp_path / "cache/models--own--tiny/refs/main").read_text() == NEW
     assert json.loads(Path(flags["output_dir"], "config.json").read_text())["commits"] == {"own/tiny": OLD}
+
+
+@pytest.mark.slow
+def test_an_export_asks_the_hub_for_nothing(hub, light, tmp_path):
+    root, env = hub
+    (tmp_path / "watcher.py").write_text(WATCHING.format(requests=str(root / "requests")))
+    flags = light("grpo", model="own/tiny", reward=f"{tmp_path}/watcher.py:watches", lora_rank=2, merge_lora=True)
+    result = execute([sys.executable, *command("grpo", **flags)], env, cwd=ROOT)
+    assert result.returncode == 0 and (root / "requests").read_text() == "", result.stderr[-3000:]
+    assert Path(flags["output_dir"], "model/LICENSE").read_text() == "free"

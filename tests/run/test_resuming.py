@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same_run, function, train_from_words
+from support import assert_same_run, contents, function, train_from_words
 
 import grpo
 from benchmark import evaluate
+from benchmark.lib.arms import read_arms
 from benchmark.lib.files import read_jsonl, write_jsonl
 from benchmark.lib.runs import metrics, train
 from common import Run
@@ -27,10 +28,6 @@ def config(run):
 
 def steps_in(folder):
     return sorted(step_folders(Path(folder)))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_a_resume_keeps_every_flag_and_needs_the_users_code_named(small):
@@ -80,7 +77,7 @@ def test_a_changed_reward_or_evaluation_file_is_named_and_both_hashes_are_kept(l
     before = config(train("grpo", **flags))["versions"]
     for path in reward, rows:
         path.write_text(path.read_text() + "\n")
-    after = config(train("grpo", **flags))
+    after = config(train("grpo", **flags | {"steps": 2}))
     assert capsys.readouterr().out.count("has changed since the earlier run") == 2
     assert after["earlier"][0]["files"] == {str(path): before[str(path)] for path in (reward, rows)}
     assert all(after["versions"][str(path)] != before[str(path)] for path in (reward, rows))
@@ -199,3 +196,110 @@ def test_weights_that_are_not_finite_are_neither_saved_nor_exported(small, monke
     with pytest.raises(UserError, match="diverged at step 2: its weights are not finite"):
         train("grpo", **flags)
     assert [path.name for path in Path(flags["output_dir"]).glob("*/step-*")] == ["step-000001"] * (not options)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_finished_run_is_left_as_it_is(light, data, capsys, steps):
+    flags = light("grpo", eval_dataset=data["text"], steps=steps, export_dtype="float32", resume=True)
+    run = train("grpo", **flags)
+    (run / "model/README.md").write_text("mine")
+    (run / "model/model.gguf").write_text("mine")
+    before = contents(run), {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    train("grpo", **flags | {"learning_rate": 0.5, "eval_samples": 2})
+    assert before == (contents(run), {path: path.stat().st_mtime_ns for path in run.rglob("*")})
+    assert "nothing is left to do" in capsys.readouterr().out
+
+
+def test_another_export_of_a_finished_run_records_only_its_own_flags(light):
+    flags = light("grpo", resume=True)
+    train("grpo", **flags)
+    run = train("grpo", **flags | {"export_dtype": "bfloat16", "learning_rate": 0.5})
+    assert (config(run)["export_dtype"], config(run)["learning_rate"]) == ("bfloat16", flags["learning_rate"])
+    assert config(run / "model")["dtype"] == "bfloat16" and "0.5," not in (run / "model/README.md").read_text()
+
+
+@pytest.mark.parametrize("done", [0, 1])
+def test_flags_that_gave_no_step_are_not_the_runs(light, monkeypatch, done):
+    flags = light("grpo", reward="overlong", resume=True)
+    del flags["temperature"]
+    if done:
+        train("grpo", **flags | {"steps": done})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(grpo, "prepare", lambda *_: 1 / 0)
+        train_from_words("grpo", **flags, temperature=3)
+    assert config(train_from_words("grpo", **flags))["temperature"] == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "change"), [("config.json", {"rms_norm_eps": 0.1}), ("generation_config.json", {"eos_token_id": [1, 20]})]
+)
+def test_an_edit_of_the_starts_settings_is_refused_by_a_resume_and_a_repeat(light, model, tmp_path, file, change):
+    start = Path(shutil.copytree(model(), tmp_path / "start"))
+    flags = light("grpo", model=str(start), steps=1, resume=True)
+    run = train("grpo", **flags)
+    (start / file).write_text(json.dumps(json.loads((start / file).read_text()) | change))
+    with pytest.raises(UserError, match="Cannot resume: --model is not .* config or its stop tokens"):
+        train("grpo", **flags | {"steps": 2})
+    with pytest.raises(UserError, match="Cannot repeat .*name --model"):
+        train_from_words("grpo", config=run, output_dir=tmp_path / "again")
+    assert metrics(train_from_words("grpo", config=run, output_dir=tmp_path / "again", model=start))
+
+
+def test_a_repeat_refuses_other_rows_unless_they_are_named(light, data, tmp_path):
+    rows = Path(shutil.copy(data["text"], tmp_path))
+    run = train("grpo", **light("grpo", dataset=str(rows), steps=1))
+    assert metrics(train_from_words("grpo", config=run, output_dir=tmp_path / "a", system_prompt="other"))
+    write_jsonl(rows, read_jsonl(rows)[1:])
+    with pytest.raises(UserError, match="Cannot repeat .*name --dataset"):
+        train_from_words("grpo", config=run, output_dir=tmp_path / "b")
+    assert metrics(train_from_words("grpo", config=run, output_dir=tmp_path / "b", dataset=rows))
+
+
+def test_a_run_that_is_ended_early_gets_its_last_evaluation_and_keeps_it(light, data):
+    flags = light("grpo", eval_dataset=data["text"], steps=9, resume=True)
+    with pytest.raises(UserError, match="The reward cancelled raised"):
+        train("grpo", **flags | {"reward": function("cancelled")})
+    run = train("grpo", **flags | {"steps": 2})
+    assert "eval/reward/mean" in metrics(run)[-1] and config(run)["steps"] == 2
+    assert "Last evaluation, after step 2" in (run / "model/README.md").read_text()
+    train("grpo", **flags | {"steps": 3})
+    assert [row["step"] for row in read_jsonl(run / "eval_rollouts.jsonl")] == [0] * 5 + [2] * 5 + [3] * 5
+
+
+@pytest.mark.parametrize("failed_run", [False, True])
+def test_a_users_script_in_the_folder_is_not_overwritten(light, monkeypatch, tmp_path, failed_run):
+    flags = light("grpo", output_dir=str(tmp_path))
+    if failed_run:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(grpo, "prepare", lambda *_: 1 / 0)
+            train("grpo", **flags)
+    (tmp_path / "grpo.py").write_text("mine")
+    with pytest.raises(UserError, match="would overwrite .*grpo.py"):
+        train("grpo", **flags)
+    assert (tmp_path / "grpo.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("steps", [5, 9])
+def test_the_step_before_a_divergence_is_saved_as_it_was(light, monkeypatch, steps):
+    flags, unbroken = light("grpo", steps=steps, resume=True), train("grpo", **light("grpo", steps=4))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="diverged at step 5.*step-000002"):
+        overflowing(patch, range(3, 9))
+        train("grpo", **flags)
+    assert read_arms([run := Path(flags["output_dir"])])[1] == [f"{run} failed. It diverged at step 5."]
+    assert_same_run(train("grpo", **flags | {"steps": 4}), unbroken, 4)
+    assert read_arms([run])[1] == []
+
+
+def test_divergence_is_counted_in_steps_that_are_not_logged(light, monkeypatch):
+    log = Run.log
+    monkeypatch.setattr(Run, "log", lambda run, step, meter: step % 5 or log(run, step, meter))
+    overflowing(monkeypatch, range(1, 11))
+    with pytest.raises(UserError, match="diverged at step 3"):
+        train("grpo", **light("grpo", steps=10))
+
+
+def test_a_value_that_the_rollouts_cannot_hold_is_refused_and_the_step_before_is_saved(light):
+    flags = light("grpo", steps=9, reward=function("logs_tuple_keys"))
+    with pytest.raises(UserError, match="logs_tuple_keys gave log_extra .* which JSON cannot hold"):
+        train("grpo", **flags)
+    assert steps_in(f"{flags['output_dir']}/checkpoints") == [3]

@@ -4,8 +4,10 @@ import importlib
 import os
 import shutil
 import signal
+import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support import ROOT, assert_same_run, command
 import grpo
 from benchmark.lib.files import read_jsonl
 from benchmark.lib.runs import metrics, tensors, train
+from common import launch, ranks
 from common.errors import UserCodeError
 from common.run.checkpoints import step_folders
 
@@ -167,3 +170,66 @@ def test_an_update_that_has_begun_is_finished_and_its_export_waits_for_the_resum
     assert_same_run(run := train(script, **flags), unbroken, 3)
     exports = [(folder / "models/step-000002/model.safetensors").read_bytes() for folder in (run, unbroken)]
     assert exports[0] == exports[1]
+
+
+def signal_in_micro_batch(script, step, number):
+    """On the last rank alone. Fails if another micro-batch follows."""
+    module, seen = importlib.import_module(script), []
+    name = f"{script}_loss"
+    loss, update = getattr(module, name), module.update
+
+    def signalling(*inputs, **named):
+        seen.append(True)
+        assert len(seen) <= number
+        if len(seen) == number and ranks.rank() == ranks.world_size() - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return loss(*inputs, **named)
+
+    def watched(*inputs):
+        setattr(module, name, signalling if inputs[-1] == step else loss)
+        update(*inputs)
+
+    module.update = watched
+
+
+def launched(script, words):
+    module = importlib.import_module(script)
+    sys.argv = words
+    launch(module.main, module.Args)
+
+
+@pytest.mark.parametrize(("script", "world"), [("ppo", None), ("gpo", None), ("rloo", 2)])
+def test_an_update_ends_between_micro_batches_and_the_step_before_is_saved(light, script, world):
+    options = {"steps": 3, "micro_batch_tokens": 48, "resume": True} | ({"parallel": "fsdp"} if world else {})
+    flags = light(script, **options)
+    calls = partial(signal_in_micro_batch, script, 3, 2), partial(launched, script, command(script, **flags))
+    result = fork(*calls, ranks=world)
+    assert result.returncode == 128 + signal.SIGTERM and saved(flags["output_dir"]) == [2], result.stderr
+    if not world:
+        assert_same_run(train(script, **flags), train(script, **light(script, **options)), 3)
+
+
+@pytest.mark.parametrize(("function", "steps"), [("prepare", [1]), ("optimizer_step", [])])
+def test_any_error_saves_the_step_before_unless_the_weights_have_changed(light, monkeypatch, function, steps):
+    flags, original, calls = light("grpo"), getattr(grpo, function), []
+
+    def failing(*inputs):
+        calls.append(original(*inputs))
+        if len(calls) == 2:
+            raise MemoryError
+        return calls[-1]
+
+    monkeypatch.setattr(grpo, function, failing)
+    with pytest.raises(MemoryError):
+        train("grpo", **flags)
+    assert saved(flags["output_dir"]) == steps
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_weights_and_biases_learns_whether_the_run_failed(judged, stopped, monkeypatch, fails):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    if fails:
+        stopped("grpo", judged(track=True), "raise", 2)
+    else:
+        train("grpo", **judged(track=True))
+    wandb.init.return_value.finish.assert_called_once_with(exit_code=int(fails))
