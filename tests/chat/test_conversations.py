@@ -1,6 +1,7 @@
 """Rows with tools, reasoning and options, through whole runs on real templates."""
 
 import json
+import pickle
 import re
 from functools import cache
 
@@ -14,6 +15,7 @@ import grpo
 from benchmark.lib.files import read_jsonl, write_jsonl
 from benchmark.lib.runs import metrics, rollouts, train
 from common import OfflineTask, Tokenizer
+from common.chat.messages import ListText
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode
 from common.errors import UserError
@@ -381,3 +383,14 @@ def test_a_stored_call_adds_no_stop_token(form):
     task = OfflineTask(gptoss.tokenizer, max_prompt_tokens=3000, dataset=[f"{INPUTS}/pair_tools.jsonl"])
     assert "<|call|>" in task.tokenizer.decode(task.train[0][0].chosen_ids, special=True)
     assert task.tokenizer.stop_ids == stops
+
+
+def test_a_tools_list_reaches_rewards_as_a_list_and_its_exit_is_a_failed_call(tool_flags, monkeypatch):
+    turns = [[hermes("rows_for", word=word) + "<|im_end|>", "7<|im_end|>"] for word in ("pear", "quit")]
+    play(monkeypatch, *turns)
+    options = {"tools": (function("rows_for"),), "reward": function("rows_found"), "conversational": True}
+    (group,) = rollouts(train("grpo", **tool_flags("qwen2_5", steps=1) | options))
+    assert group["rewards"] == [11, 0]
+    found, failed = (turns[1]["content"] for turns in group["completions"])
+    assert found.startswith("[('pear', ") and failed == "{'error': 'SystemExit(3)'}"
+    assert type(pickle.loads(pickle.dumps(ListText("[f]", [lambda: None])))) is str  # as other ranks get it

@@ -313,7 +313,6 @@ def test_odd_tables(load, capsys):
 @pytest.mark.parametrize(
     ("rows", "groups", "unused"),
     [
-        (f"{INPUTS}/letter_columns.csv", False, ["A", "B", "C", "D"]),
         (f"{INPUTS}/hidden_tests.jsonl", False, ["test"]),
         ([{"prompt": "a"}, {"prompt": "b", "context": "story"}], False, ["context"]),
         ([{"prompt": ASK, "passage": "story", "reward_model": {"ground_truth": 4}}], False, ["passage"]),
@@ -321,7 +320,7 @@ def test_odd_tables(load, capsys):
         ([{"Instruction": "a", "input": "b", "output": "c", "system": "d"}], False, None),
         ([{"prompt": "a", "completion": "b", "reward": 1}], True, None),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_unused_columns_are_named_and_no_prompt_is_guessed(load, capsys, rows, groups, unused):
     load(rows, groups=groups)
@@ -516,12 +515,13 @@ def test_the_answer_leaves_the_prompt_whatever_its_role_is_called(load):
 @pytest.mark.parametrize(
     ("file", "question", "replies"),
     [
-        ("repeats_prompt", "Question: Name a fruit.\nAnswer:", ["A pear.", "A brick."]),
+        ("repeats_prompt", "Question: Name a fruit.\nAnswer:", [" A pear.", " A brick."]),
         ("question_elsewhere", "name a fruit", ["<think>\nThat is a fruit.", "<think>\nAny word will do."]),
     ],
 )
 def test_a_pairs_prompt_is_its_question_and_is_not_trained_on(model, file, question, replies):
-    group = load_groups(f"{INPUTS}/pair_{file}.jsonl", PromptFormat(Tokenizer(model())), 99)[0]
+    tokenizer = Tokenizer(model(), chat_template=file != "repeats_prompt")
+    group = load_groups(f"{INPUTS}/pair_{file}.jsonl", PromptFormat(tokenizer), 99)[0]
     assert as_messages(group[0].prompt.content)[0]["content"] == question
     assert [episode.text.partition("\n</think>")[0] for episode in group] == replies
 
@@ -573,3 +573,43 @@ def test_a_class_label_is_its_name_and_a_text_among_mixed_types_stays_text(load,
     mixed = write_jsonl(tmp_path / "mixed.jsonl", [{"prompt": "a", "answer": "007"}, {"prompt": "b", "answer": [1]}])
     datasets.Dataset.from_json(mixed, cache_dir=tmp_path / "cache").save_to_disk(tmp_path / "mixed")
     assert [row["answer"] for _, row in read_rows(str(tmp_path / "mixed"), ())] == ["007", [1]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "listed", "gold"),
+    [
+        ([{"question": "fruit?", "choices": ["pear", "tin"], "answer": 0}], "pear", "A"),
+        ([{"question": "pear or tin?", "Options": ["tin", "pear"], "answer": 1}], "tin", "B"),
+        ([{"question": "fruit?", "choices": {"label": ["A", "B"], "text": ["tin", "fig"]}, "answer": "B"}], "fig", "B"),
+        ([{"question": "fruit?", "option_a": "tin", "option_b": "fig", "answer": "B"}], "fig", "B"),
+        (f"{INPUTS}/letter_columns.csv", "7", "D"),
+    ],
+    ids=range(5),
+)
+def test_choices_that_the_model_would_not_see_are_refused_with_a_prompt_that_shows_them(load, rows, listed, gold):
+    with pytest.raises(UserError, match="the row has choices") as refusal:
+        load(rows)
+    template = re.search(r"--prompt \$'(.*?)'", str(refusal.value))[1].replace("\\n", "\n")
+    ((text, found),) = load(rows, prompt=template)
+    assert f". {listed}" in text and found == gold
+
+
+def test_columns_that_only_look_like_choices_or_are_in_the_question_need_no_flag(load):
+    assert load([{"question": "2+2?", "a": 7, "b": 9, "answer": "4"}]) == [(OPENING, "4")]
+    assert load([{"question": "tin or fig?", "choices": ["tin", "fig"], "answer": "fig"}])[0][1] == "fig"
+
+
+def test_completions_that_repeat_the_prompt_are_ambiguous_in_a_chat_unless_they_are_messages(load):
+    row = {"prompt": "f:", "completions": ["f: a", "f: 0"], "rewards": [1, 0]}
+    with pytest.raises(UserError, match="rows.jsonl: every completion begins with its prompt"):
+        load([row], groups=True)
+    assert load([row], groups=True, chat_template=False)[0][1][0] == (" a</s>", 1)
+    row["completions"] = [*map(reply, row["completions"])]
+    for chat_template, end in (True, "<end>"), (False, "</s>"):
+        assert load([row], groups=True, chat_template=chat_template)[0][1][0] == (f"f: a{end}", 1)
+
+
+def test_a_dialogue_needs_a_chat_template(load):
+    with pytest.raises(UserError, match="line 1: the prompt is a dialogue"):
+        load([{"prompt": ASK + reply("4") + ASK}], chat_template=False)
+    assert load([{"prompt": ASK + reply("it is")}], chat_template=False) == [("<s>2+2?\nit is", "")]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from support import ROOT
+from tokenizers.processors import TemplateProcessing
 
 from benchmark.lib import tiny, tiny_configs
 from benchmark.lib.files import read_jsonl
@@ -335,3 +336,50 @@ def test_a_failure_within_a_group_is_unscored_and_a_function_may_leave_out_whole
     rewards.score(episodes)
     assert [e.reward for e in episodes] == pytest.approx([-1, math.nan, 1, 0, math.nan, math.nan], nan_ok=True)
     assert episodes[1].token_rewards == [0] and episodes[1].scores["format"] == 1
+
+
+THOUGHTS = [
+    ({"content": "<think>a joy</think>\n\ndull"}, "", "dull"),
+    ({"content": "<reasoning>a joy</reasoning>dull"}, "", "dull"),
+    ({"content": "dull", "reasoning_content": "a joy"}, "", "dull"),
+    ({"content": "a joy</think>dull"}, "<think>\n", "dull"),
+    ({"content": "<think>a joy"}, "", ""),
+    ({"content": "a joy"}, "<think>\n", ""),
+]
+
+
+@pytest.mark.parametrize(
+    "template", [None, "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}:{% endfor %}"]
+)
+def test_a_reward_model_reads_a_completion_without_its_reasoning(tmp_path, template):
+    classifier("llama", 1).save_pretrained(tmp_path)
+    tiny.make_tokenizer(template).save_pretrained(tmp_path)
+    judge = RewardModel(str(tmp_path), continues=False)
+    for fields, prompt_text, reply in THOUGHTS:
+        (talk,) = talks("")
+        assert judge([[talk[0], talk[1] | fields]], [prompt_text]) == judge(talks(reply)) != judge(talks("a joy"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "pair", "text", "types"),
+    [
+        ("llama", "<s> $A </s> $B:1 </s>:1", "<s>72?</s>c</s>", [0, 0, 0, 0, 0, 1, 1]),
+        ("t5", "<s> $A </s> $B:1 </s>:1", "<s>72?</s>c</s>", [0, 0, 0, 0, 0, 1, 1]),
+        ("llama", "<s> $A $B </s>", "<s>72?\nc</s>", [0] * 7),
+        ("base", "<s> $A </s> $B:1 </s>:1", "<s>72?c</s>", [0] * 6),
+    ],
+)
+def test_only_a_base_models_completion_is_joined_to_its_prompt(model, tmp_path, policy, pair, text, types):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(tiny.VOCABULARY), **sizes, initializer_range=1.0, num_labels=1)
+    judge = transformers.BertForSequenceClassification(config).eval()
+    tokenizer = tiny.make_tokenizer(None, model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", pair, [("<s>", 0), ("</s>", 1)])
+    for part in judge, tokenizer:
+        part.save_pretrained(tmp_path)
+    own = Tokenizer(model(policy.replace("base", "llama")), chat_template=policy != "base")
+    episode = Episode(Prompt([0], "72?"), ids=[9], chosen=[True], turns=talks("c")[0][1:])
+    Rewards([f"model:{tmp_path}"], [], own, max_tokens=9).score([episode])
+    ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    assert episode.reward == pytest.approx(judge(ids, token_type_ids=torch.tensor([types])).logits.item(), abs=1e-5)

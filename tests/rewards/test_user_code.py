@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from processes import as_main, fork
-from support import command
+from support import command, function
 
 import rloo
 from benchmark.lib.files import write_jsonl
@@ -156,12 +156,29 @@ def test_changing_the_folder_does_not_move_the_run(light, own, tmp_path, monkeyp
     assert len(metrics(tmp_path / "run")) == 2 and (tmp_path / "run/model").is_dir()
 
 
-def test_trls_contract(light, own, tmp_path, capsys):
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+1", "solution": "2", "max_tokens": 5}] * 10)
+def test_trls_contract(light, own, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+1", "solution": "2"}] * 10)
     rewards = [own("for_messages"), "trl.rewards:accuracy_reward"]
     row = metrics(train("grpo", **light("grpo", dataset=data, reward=rewards, conversational=True)))[1]
     assert (row["reward/seen/mean"], row["reward/epoch/mean"], row["reward/accuracy_reward/mean"]) == (2, 0.5, 0)
-    assert "for_messages gets plainrl's own max_tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("column", ["max_tokens", "Max Tokens"])
+def test_an_argument_that_is_also_a_column_is_refused(light, own, tmp_path, column):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1+1", column: 5}])
+    with pytest.raises(UserError, match="for_messages takes `max_tokens`, which is both"):
+        train("grpo", **light("grpo", dataset=data, reward=own("for_messages")))
+    assert metrics(train("grpo", **light("grpo", dataset=data, reward="overlong", steps=1)))
+
+
+def test_the_seed_decides_what_a_reward_draws(light):
+    def rewards(*stops, seed=0):
+        flags = light("grpo", reward=function("drawn"), seed=seed, resume=True)
+        *_, run = [train("grpo", **flags | {"steps": steps}) for steps in stops]
+        return [row["reward/mean"] for row in metrics(run)]
+
+    first = rewards(2)
+    assert first == rewards(1, 2) and len({*first, *rewards(2, seed=1)}) == 4
 
 
 @pytest.mark.parametrize("options", [{"group_size": 10**6}, {"seed": 2**64}, {"top_p": 1e-50}], ids=str)
