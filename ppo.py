@@ -8,9 +8,11 @@ Each token is an action, and a learned value V is the baseline:
     loss = mean over tokens of -min(rho * A, clip(rho) * A) + value_coef * (V - return)^2 / 2
 
 where rho is a token's current probability divided by that at sampling, and the value's error is clipped too.
+V = mean + std * (the value head's output), with the running mean and std of the scores, and its error is measured in
+stds. So the run does not depend on the reward's zero. It depends on the reward's unit only through `--kl-coef`.
 
-Departures from the papers: the value head shares the policy's trunk, there is no entropy bonus, and the KL
-coefficient is fixed unless `--kl-target` is set.
+Departures from the papers: the value is normalized in that way, the value head shares the policy's trunk, there is
+no entropy bonus, and the KL coefficient is fixed unless `--kl-target` is set.
 
     torchrun ppo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic
 
@@ -74,8 +76,9 @@ class Args:
     gamma: AtMostOne[float] = 1.0  # the discount from one token to the next
     gae_lambda: AtMostOne[float] = 0.95  # 1 trusts the rewards alone, 0 the next value alone
     value_coef: NonNegative[float] = 0.1  # weight of the value loss
-    value_clip: NonNegative[float] = 0.2  # a value that moves further than this from the rollout's gets no gradient
+    value_clip: NonNegative[float] = 0.2  # a value that moves more stds than this from the rollout's gets no gradient
     value_lr_factor: NonNegative[float] = 10.0  # the new value head learns this many times faster than the rest
+    normalize_values: Fixed[bool] = True  # the value head predicts in units of the scores' running mean and std
     kl_coef: NonNegative[float] = 0.01  # weight of the KL to the reference; 0 builds no reference
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
 
@@ -127,7 +130,7 @@ class Args:
 
     # The optimizer
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    warmup_steps: NonNegative[int] = 0  # steps over which the learning rate rises to its peak
+    warmup_steps: NonNegative[int] = 5  # steps over which the learning rate rises to its peak
     adam_betas: Betas = (0.9, 0.999)  # AdamW's beta1 and beta2
     weight_decay: NonNegative[float] = 0.0  # AdamW's decoupled weight decay
     max_grad_norm: NonNegative[float] = 1.0  # the gradient is clipped to this norm; 0 does not clip
@@ -274,6 +277,45 @@ class ActorCritic(Policy):
             return self.value_head(hidden)[:, 0].float()
 
 
+@dataclass
+class ScoreScale:
+    """The mean and variance of all scores so far, and the std of the first batch whose scores differed."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # summed squared distance from the mean
+    first_batch: float = 0.0
+
+    def update(self, scores: Tensor) -> None:
+        for score in scores.tolist():  # Welford's method
+            self.count += 1
+            distance = score - self.mean
+            self.mean += distance / self.count
+            self.squares += distance * (score - self.mean)
+        if not self.first_batch and len(scores) and scores.max() > scores.min():
+            self.first_batch = scores.std().item()
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / max(self.count - 1, 1))
+
+    def divisor(self, kind: str) -> float:
+        """For --scale-rewards. While all scores are equal their std is 0, so they are left as they are."""
+        return {"none": 1.0, "running": self.std, "first_batch": self.first_batch}[kind] or 1.0
+
+
+def value_units(scale: ScoreScale, args: Args) -> tuple[float, float]:
+    """The value is zero + unit * (the value head's output). So a new head, whose output is 0, predicts the mean score.
+
+    If it predicted a score of 0, GAE would give most of that error to the last tokens: a reward or penalty for length.
+    """
+    if not args.normalize_values:
+        return 0.0, 1.0
+    divisor = scale.divisor(args.scale_rewards)
+    unit = max(scale.std / divisor, args.kl_coef)  # if the scores hardly differ, the returns still differ by the KL
+    return scale.mean / divisor, unit or 1.0
+
+
 def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: float) -> Tensor:
     """[N] generalised advantage estimates (GAE, Schulman et al., 2016), over the policy's own tokens."""
     # Pad to [B, T] with zeros. That is exact: after its end, a completion has no reward and no value.
@@ -303,19 +345,16 @@ def prepare(
     policy: Policy,
     reference: Scorer | None,
     episodes: list[Episode],
-    scale: "ScoreScale",
+    scale: ScoreScale,
     controller: "KLController",
     args: Args,
     meter: Meter,
 ) -> Experience:
     """From scored episodes to the inputs of the loss."""
     old_logp, _, old_value = policy.read(episodes)  # [N] each, computed again: the sampler's differ by rounding
-    values = old_value.double().cpu()
 
     # 1. A reward [N] for every token: the completion's score on its last token, and a KL penalty on each.
-    rewards = torch.tensor([x for episode in episodes for x in episode.token_rewards], dtype=torch.float64)
-    if args.truncation_penalty or args.reward_clip or args.scale_rewards != "none":
-        rewards = token_scores(episodes, scale, args)
+    rewards = token_scores(episodes, scale, args)  # this also adds the scores to `scale`
     if reference:
         kl = (old_logp - reference.log_probs(episodes)).double().cpu()  # [N]
         kl_coef = args.kl_coef * controller.factor  # the factor is 1 without --kl-target
@@ -324,18 +363,20 @@ def prepare(
         if args.kl_target:
             controller.update(kl.sum().item() / len(episodes), len(episodes), args.kl_target, args.kl_horizon)
 
-    # 2. Advantages, and the returns that the value head is to learn.
+    # 2. Advantages, and the returns that the value head is to learn, both in the reward's units.
+    zero, unit = value_units(scale, args)
+    values = zero + unit * old_value.double().cpu()
     advantages = gae(rewards, values, [episode.length for episode in episodes], args.gamma, args.gae_lambda)
     returns = advantages + values
 
     # 3. Whitening. An unscored completion has no known return, so it is left out here and in the loss.
     scores = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)  # [B]
     scored = scores.isfinite()[token_owners(episodes)]  # [N]
-    advantages[scored] = whiten(advantages[scored])
+    advantages[scored] = whiten(advantages[scored] / unit)
 
     report(scores.view(-1, args.group_size), advantages[scored], values[scored], returns[scored], meter)  # only metrics
-    tokens = {"old_logp": old_logp, "old_value": old_value}
-    tokens |= {"advantage": advantages.to(old_logp), "returns": returns.to(old_logp)}
+    tokens = {"old_logp": old_logp, "advantage": advantages.to(old_logp)}
+    tokens |= {"old_value": old_value, "returns": ((returns - zero) / unit).to(old_logp)}  # in the value head's units
     lengths = torch.tensor([episode.length for episode in episodes]).double() * scores.isfinite()
     return Experience(episodes, lengths, set(lengths.nonzero()[:, 0].tolist()), tokens)
 
@@ -373,30 +414,6 @@ def ppo_loss(
 
 
 # --- Later variants ---------------------------------------------------------------------------------------------------
-
-
-@dataclass
-class ScoreScale:
-    """The mean and variance of all scores so far, and the std of the first batch whose scores differed."""
-
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0  # summed squared distance from the mean
-    first_batch: float = 0.0
-
-    def update(self, scores: Tensor) -> None:
-        for score in scores.tolist():  # Welford's method
-            self.count += 1
-            distance = score - self.mean
-            self.mean += distance / self.count
-            self.squares += distance * (score - self.mean)
-        if not self.first_batch and len(scores) and scores.max() > scores.min():
-            self.first_batch = scores.std().item()
-
-    def divisor(self, kind: str) -> float:
-        """While all scores are equal their std is 0, so they are left as they are."""
-        running = math.sqrt(self.squares / max(self.count - 1, 1))
-        return {"none": 1.0, "running": running, "first_batch": self.first_batch}[kind] or 1.0
 
 
 def token_scores(episodes: Sequence[Episode], scale: ScoreScale, args: Args) -> Tensor:
@@ -531,6 +548,7 @@ def update(
         tokens = experience.tokens | {"weight": weights[owner].float().to(ranks.device())}
         batches = policy.micro_batches(experience.episodes, [i for i in minibatch if i in experience.useful])
         for batch in batches:
+            ranks.stop_if_interrupted()  # only before the step's first optimizer step
             inputs = {name: flat[batch.index] for name, flat in tokens.items()}
             # DDP exchanges gradients only after the last micro-batch.
             with model.no_sync() if isinstance(model, DDP) and batch is not batches[-1] else nullcontext():
@@ -667,9 +685,9 @@ def due(step: int, every: int) -> bool:
 def main(args: Args) -> None:
     """On Ctrl-C, SIGTERM or a closed terminal, the run saves a checkpoint of its last finished step and exits.
 
-    Sampling, scoring and evaluation are inside `may_stop`, so they stop at once. An update is finished first.
+    A step is abandoned between two micro-batches, unless it has already changed the weights. Then it is finished first.
+    Sampling, scoring and evaluation are inside `may_stop`, so they stop at once.
     An error in a reward or an environment also saves a checkpoint, and then its traceback is shown.
-    A second Ctrl-C exits without saving. The earlier checkpoints stay valid.
     """
     args.check()
     torch.manual_seed(args.seed)
@@ -705,7 +723,7 @@ def main(args: Args) -> None:
 
     for step in range(done + 1, args.steps + 1):
         meter = Meter()
-        with run.trace(step), meter.time("step"):
+        with run.may_abandon(step), run.trace(step), meter.time("step"):
             # 1. Completions for each prompt, scored
             with run.may_stop(after=step - 1):  # a resume repeats this step, with the same prompts
                 episodes = rollout(policy, task, task.next_prompts(args.prompts_per_step), args, meter, step)

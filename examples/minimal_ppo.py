@@ -4,6 +4,9 @@ as Ziegler et al. (2019, https://arxiv.org/abs/1909.08593) apply it to language 
 Each token is an action. A value head learns to predict the reward that is still to come, and the policy makes a token
 more likely if things went better after it than predicted. `load_rows` to `reward` are as in minimal_grpo.py.
 
+It assumes rewards between 0 and 1, because the value starts at 0 and its clip is in the reward's unit. With an offset,
+the value's error would act as a penalty on length. ppo.py normalizes the value, and so takes any reward.
+
     pip install torch transformers tyro
     python minimal_ppo.py
 

@@ -99,7 +99,7 @@ def test_shared_flags_have_the_same_type_default_and_help():
         for part in ("type", "default", "help"):
             if len({flags[name][part] for flags in scripts if name in flags}) > 1:
                 differing.setdefault(name, []).append(part)
-    own_defaults = dict.fromkeys(("steps", "kl_coef", "epochs"), ["default"])
+    own_defaults = dict.fromkeys(("steps", "kl_coef", "epochs", "warmup_steps"), ["default"])
     own_meanings = dict.fromkeys(("loss_type", "scale_rewards", "max_new_tokens"), ["type", "default", "help"])
     assert differing == own_defaults | own_meanings
     assert scripts[0]["max_new_tokens"] == scripts[1]["max_new_tokens"] == scripts[2]["max_new_tokens"]

@@ -15,7 +15,7 @@ REWARD = "eval/reward/mean"
 class Experiment:
     arms: dict[str, list[str]]
     metrics: dict[str, str]  # with their labels; a rerun is judged by the first
-    seeds: range = range(1)  # where there are several, they start at 10 or 20, since settings were chosen on lower ones
+    seeds: range = range(1)  # where there are several, they start at 10 or 30, since settings were chosen on lower ones
     setup: str = ""
     also_against: str = ""  # a second x axis for the first metric
     also_kept: tuple[str, ...] = ("reward/mean", "entropy", "eval/reward/stderr")  # stored, but not shown
@@ -33,19 +33,19 @@ def arm(name: str, task: str, groups: str, training: str, evaluation: str) -> li
         model = re.findall(r"--model \S+", task)[0]
         offline = f"gpo.py {model} --dataset $run/samples/rollouts.jsonl {training} --output-dir $run"
         return [f"grpo.py {task} {groups} {training} {saving}", offline, score]
-    if name.endswith("ppo"):
+    if name == "trl-ppo":
         training += " --max-grad-norm 0"  # TRL's PPO cannot clip the gradient
     program = f"-m benchmark.trl_peer --script {name[4:]}" if name.startswith("trl-") else f"{name}.py"
     return [f"{program} {task} {groups} {training} --output-dir $run", score]
 
 
 def parity(name: str, rate: str) -> list[str]:
-    """Every arm makes 80 updates, and uses each completion twice."""
+    """Every arm makes 80 updates, and uses each completion twice. Its other settings are the script's defaults."""
     commands = arm(
         name,
         "--model $start --dataset $start/train.jsonl --reward examples/parity.py:last_word --max-new-tokens 20",
         "--group-size 8" if name == "gpo" else "--group-size 8 --epochs 2",
-        f"--steps 40 --export-every 8 --prompts-per-step 16 --learning-rate {rate} --kl-coef 0",
+        f"--steps 40 --export-every 8 --prompts-per-step 16 --learning-rate {rate}",
         "--eval-dataset $start/test.jsonl --eval-samples 4 --also-greedy --reference $start",
     )
     if name == "gpo":  # its step is one update
@@ -91,6 +91,7 @@ PARITY = {name: parity(name, rate) for name, rate in PARITY_RATES.items()}
 PARITY |= {f"trl-{name}": parity(f"trl-{name}", PARITY_RATES[name]) for name in ("grpo", "rloo", "ppo")}
 PARITY["control"] = ["-m examples.parity $run/models/step-000040 --seed $seed --steps 1200", PARITY["grpo"][-1]]
 PARITY["gpo-by-length"] = [command.replace("gpo.py", "gpo.py --divide-by-length") for command in PARITY["gpo"]]
+PARITY["ppo-as-trl"] = [command.replace("ppo.py", "ppo.py --max-grad-norm 0") for command in PARITY["ppo"]]
 PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy"}
 # For each script, the rate of `arithmetic-rates` that ends highest.
 ARITHMETIC_RATES = {"grpo": "3e-5", "rloo": "1e-5", "ppo": "1e-5", "gpo": "1e-5"}
@@ -112,7 +113,7 @@ EXPERIMENTS = {
             "eval/entropy": "Entropy per token",
             "eval/reply_kl": "KL per completion",
         },
-        seeds=range(20, 30),
+        seeds=range(30, 40),
         setup=PRETRAIN,
     ),
     "parity-rates": Experiment(

@@ -95,6 +95,9 @@ def rloo(groups: list[Row], flags: Row) -> Any:
 def ppo(groups: list[Row], flags: Row) -> Any:
     logps, values = [], []
     advantages: list[Any] = []
+    so_far = [score for group in rollouts(flags["output_dir"]) if group["step"] <= 2 for score in group["rewards"]]
+    so_far = [score for score in so_far if score is not None]
+    mean, unit = statistics.mean(so_far), max(statistics.stdev(so_far), flags["kl_coef"])
     for group in groups:
         for score, sample, ids in zip(group["rewards"], group["samples"], group["completion_ids"], strict=True):
             if score is None:
@@ -105,12 +108,12 @@ def ppo(groups: list[Row], flags: Row) -> Any:
                 else [0] * (len(sample["logp"]) - 1) + [score]
             )
             rewards = torch.tensor(scores) - flags["kl_coef"] * (sample["logp"] - sample["ref"]).detach()
-            v = [*sample["value"].tolist(), 0.0]
+            v = [*(mean + unit * sample["value"]).tolist(), 0.0]
             deltas = [rewards[t] + v[t + 1] - v[t] for t in range(len(rewards))]
             advantages += [sum(0.95**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
             logps.append(sample["logp"])
             values.append(sample["value"])
-    logp, value, advantage = torch.cat(logps), torch.cat(values), torch.stack(advantages)
+    logp, value, advantage = torch.cat(logps), torch.cat(values), torch.stack(advantages) / unit
     whitened = (advantage - advantage.mean()) / (advantage.var() + 1e-8).sqrt()
     return (-whitened * logp).mean() + 0.1 * ((value - (advantage + value.detach())) ** 2 / 2).mean()
 

@@ -13,6 +13,7 @@ from benchmark.lib.store import Results, publish
 COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7"}
 COLOURS |= {"dr_grpo": "#56b4e9", "dapo": "#e69f00", "maxrl": "#6a3d9a", "dpo": "#6a3d9a", "exact": "black"}
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # for arms that are not algorithms
+VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping"}
 TASKS = ("parity", "sentiment", "arithmetic")  # those that have all four scripts, and a peer
 
 
@@ -29,7 +30,7 @@ def line_of(experiment: str, arm: str, curves: Sequence[Curves]) -> Line:
         return Line(arm.capitalize(), curves, "#777777")
     if experiment.startswith("parity") and script == "gpo":  # its step is one update, and the others' is two
         curves = [{name: [(step // 2, x) for step, x in curve] for name, curve in run.items()} for run in curves]
-    label = ", ".join([script.upper(), *(word.replace("by-length", "divided by length") for word in variant)])
+    label = ", ".join([script.upper(), *(VARIANTS.get(word, word) for word in variant)])
     if arm.startswith("trl-"):
         return Line(f"TRL's {label}", curves, COLOURS[script], "-." if variant else "--")
     return Line(label, curves, COLOURS[script], ":" if variant else "-")
@@ -63,8 +64,11 @@ def write() -> None:
     for name, experiment in EXPERIMENTS.items():
         lines = {arm: line for arm in experiment.arms if (line := stored_line(name, arm)).runs}
         publish(STORED, name, *table([*lines.values()], experiment.metrics))
-        if name in TASKS:  # GPO's variants are drawn on its own page
-            draw(panels(name, [lines[arm] for arm in lines if not arm.startswith("gpo-")]), STORED / f"{name}.png")
+        if name in TASKS:  # a script's variants are drawn on its own page
+            draw(
+                panels(name, [lines[arm] for arm in lines if not arm.startswith(("gpo-", "ppo-"))]),
+                STORED / f"{name}.png",
+            )
     for script in SCRIPTS:
         shown, rows = zip(*(comparison(name, script, name.capitalize()) for name in TASKS), strict=True)
         header = ["Task", "Run", "Seeds", "Held out", f"Minus {script.upper()}, at the end", "over the whole curve"]

@@ -164,7 +164,7 @@ def test_rloo_losses(inputs, params, expected):
 @cases("ppo", "token_rewards")
 def test_ppo_token_rewards(inputs, params, expected):
     # With values of 0 and no discounted future, a token's return is its own reward.
-    args = ppo.Args(kl_coef=params["kl_coef"], gamma=0.0, group_size=1)
+    args = ppo.Args(kl_coef=params["kl_coef"], gamma=0.0, group_size=1, normalize_values=False)
     models = Stored(inputs["old_logp"]), Stored(inputs["ref_logp"])
     experience = ppo.prepare(
         *models, episodes_of(inputs, params["dense"]), ppo.ScoreScale(), ppo.KLController(), args, Meter()

@@ -58,6 +58,7 @@ def test_the_gradient_is_the_full_scripts(small, monkeypatch, script):
     shared = {"steps": 2, "epochs": 2, "kl_coef": 0.3, "learning_rate": 3e-3}
     shared |= {"gamma": 0.9, "gae_lambda": 0.8, "value_clip": 0.05} if script == "ppo" else {"group_size": 3}
     flags = small(script, **shared, temperature=1.0, max_grad_norm=1.0, save_every=0)
+    flags |= {"normalize_values": False, "warmup_steps": 0} if script == "ppo" else {}
     rollouts, rollout = [], full.rollout
     monkeypatch.setattr(full, "rollout", lambda *args, **more: rollouts.append(rollout(*args, **more)) or rollouts[-1])
     share_value_head(monkeypatch)
