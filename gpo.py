@@ -11,6 +11,9 @@ are unlikely, but the unlikely tokens of a good completion barely learn. `--loss
 log p instead, which reaches those tokens but has no lower bound. The data does not come from the policy, so
 k3 is a penalty for drifting on these tokens and no estimate of the KL.
 
+`--loss-type sft` is supervised fine-tuning: log p with an advantage of 1, which is the cross-entropy of the assistant's
+tokens. It trains on demonstrations, or on the best completions of scored data.
+
 Departures from the published trainer: all tokens have the same weight, unless `--divide-by-length` is set. A step
 averages several groups, groups are shuffled for each epoch, and no end token follows a prompt or a completion
 that was cut.
@@ -55,7 +58,7 @@ from common.policy import Policy, Scorer, Settings, SpeedUp
 
 @dataclass(kw_only=True)
 class Args:
-    """Train a language model with GPO, on scored groups, preference pairs, flat scored rows or saved rollouts."""
+    """Train a language model with GPO on scored completions, or fine-tune it on demonstrations."""
 
     # A type such as Positive[int] gives a flag its range. A Fixed flag cannot change on a resume.
 
@@ -67,7 +70,7 @@ class Args:
     learning_rate: NonNegative[float] = 1e-5  # AdamW's peak learning rate
 
     # The objective
-    loss_type: Literal["probability", "log_probability"] = "probability"  # what the advantage multiplies
+    loss_type: Literal["probability", "log_probability", "sft"] = "probability"  # sft is supervised fine-tuning
     divide_by_length: bool = False  # average each completion's tokens first, as the source does; it can collapse
     kl_coef: NonNegative[float] = 0.0  # weight of the KL to the reference; 0 builds no reference
     reference: Fixed[str | None] = None  # the KL's reference model; by default the starting policy
@@ -75,6 +78,7 @@ class Args:
     # Data. There is no --reward, because the data has the scores.
     prompts_per_step: Positive[int] = 8  # each gives one group of completions; counted over all ranks
     max_new_tokens: Positive[int] = 1024  # longer completions are cut, and get no end token
+    answer_column: str | None = None  # the column of the gold answer, or a dotted path such as meta.gold
     seed: Fixed[Seed] = 0  # decides the order of the prompts, and every random number
 
     # Prompts
@@ -136,6 +140,8 @@ class Args:
         require(self.kl_coef or not self.reference, "--reference has no effect with --kl-coef 0. Set a coefficient.")
         if not self.lora_rank:
             warn_if_set(self, ["lora_alpha"], "there is no --lora-rank")
+        if self.loss_type != "sft":
+            warn_if_set(self, ["answer_column"], "only --loss-type sft trains on answers")
 
 
 # --- The objective ----------------------------------------------------------------------------------------------------
@@ -164,7 +170,10 @@ class Experience:
 def prepare(reference: Scorer | None, groups: Sequence[Group], args: Args, meter: Meter) -> Experience:
     """From scored groups to the inputs of the loss."""
     episodes = [episode for group in groups for episode in group]
-    by_group = [group_advantages(rewards_of(group)) for group in groups]
+    if args.loss_type == "sft":  # every completion is one to imitate
+        by_group = [torch.ones(len(group)) for group in groups]
+    else:
+        by_group = [group_advantages(rewards_of(group)) for group in groups]
     advantages = torch.cat(by_group)  # [B]
     owner = token_owners(episodes)  # [N] the completion that each token belongs to
     # The weights count the whole step, so how it is split over micro-batches and ranks cannot matter.
@@ -314,6 +323,7 @@ def make_task(args: Args, now: datetime) -> OfflineTask:
         dataset=args.dataset,
         prompt=args.prompt,
         system_prompt=args.system_prompt,
+        answer_column=args.answer_column,
         max_prompt_tokens=args.max_prompt_tokens,
         max_new_tokens=args.max_new_tokens,
         eval_dataset=args.eval_dataset,
@@ -321,6 +331,7 @@ def make_task(args: Args, now: datetime) -> OfflineTask:
         holdout=args.holdout,
         seed=args.seed,
         keep_constant_groups=bool(args.kl_coef) or not SKIP_ZERO_ADVANTAGE or not args.steps,
+        demonstrations=args.loss_type == "sft",
     )
 
 
@@ -359,7 +370,7 @@ def ranking_accuracy(likelihoods: Sequence[Tensor], rewards: Sequence[Tensor]) -
 
 
 def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: Args, meter: Meter) -> None:
-    """Rank each held-out group by mean token log-probability. The reward is that of the completion put first."""
+    """The held-out loss. Scored groups are also ranked by mean token log-probability, and the first is described."""
     if not task.held_out:
         return
     sets = held_out_sets([group[0].prompt for group in task.held_out])  # all the groups, and then each set's
@@ -368,14 +379,16 @@ def evaluate(policy: Policy, reference: Scorer | None, task: OfflineTask, args: 
             groups = [task.held_out[i] for i in numbers]
             experience = prepare(reference, groups, args, Meter())
             logp = policy.log_probs(experience.episodes)  # [N]
+            meter.set({f"{prefix}loss": gpo_loss(logp, args, **experience.tokens)[0]})
+            if args.loss_type == "sft":  # demonstrations have no rewards to rank by
+                continue
             means = [tokens.mean() for tokens in logp.cpu().split([episode.length for episode in experience.episodes])]
             likelihoods = torch.stack(means).split([len(group) for group in groups])  # [G] for each group
             accuracy = ranking_accuracy(likelihoods, [rewards_of(group) for group in groups])
-            loss, _ = gpo_loss(logp, args, **experience.tokens)
             # The ranking can be right while the best completion is very unlikely.
             best = [int(rewards_of(group).argmax()) for group in groups]
             totals = [ours[i] * group[i].length for ours, group, i in zip(likelihoods, groups, best, strict=True)]
-            meter.set({f"{prefix}loss": loss, f"{prefix}ranking_accuracy": accuracy})
+            meter.set({f"{prefix}ranking_accuracy": accuracy})
             meter.set({f"{prefix}best_log_probability": torch.stack(totals).mean()})
             if prefix == "eval/":
                 favourites = [group[ours.argmax()] for group, ours in zip(groups, likelihoods, strict=True)]
@@ -420,9 +433,9 @@ def main(args: Args) -> None:
     for step in range(done + 1, args.steps + 1):
         meter = Meter()
         with run.may_abandon(step), run.trace(step), meter.time("step"):
-            # 1. Groups that are already scored
+            # 1. Groups that are already written
             groups = task.next_groups(args.prompts_per_step)
-            # 2. A = (r - mean) / std
+            # 2. A = (r - mean) / std, or 1 for fine-tuning
             experience = prepare(reference, groups, args, meter)
             meter.describe(experience.episodes)
             meter.describe_advantages(experience.episodes, experience.tokens["advantage"])

@@ -1,7 +1,7 @@
 """A plot and tables of any runs: `python -m benchmark.plot runs/*`. Runs that differ only in the seed are one arm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from benchmark.lib.files import replacing, require_free
 from benchmark.lib.store import markdown
 from common.console import printable, say
 from common.errors import brief, require
+from common.run.offline import is_offline
 
 try:
     from benchmark.lib.charts import Line, Panel, change, draw, write_csv
@@ -21,11 +22,14 @@ try:
 except ModuleNotFoundError as error:
     raise SystemExit(f"error: benchmark.plot needs the `plot` extra ({error}): pip install matplotlib scipy") from None
 
+ONLINE_METRICS = ("eval/reward/mean", "reward/mean", "length/mean")
+OFFLINE_METRICS = ("eval/reward/mean", "eval/loss", "loss")  # the first comes from benchmark.evaluate
+
 
 @dataclass
 class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]]
-    metrics: tuple[str, ...] = ("eval/reward/mean", "reward/mean", "length/mean")  # a panel for each that a run has
+    metrics: tuple[str, ...] = ()  # a panel for each that a run has; by default rewards and length, or an offline loss
     baseline: str | None = None  # the arm to subtract, by its label or one of its folders; by default the first
     against: Literal["steps", "time"] = "steps"  # time counts the training steps, and not the evaluations
     ignore: tuple[str, ...] = ()  # pool runs that differ in these flags too, such as model; `code` ignores edits
@@ -68,6 +72,8 @@ def main(args: Args) -> None:
     arms, notes = read_arms(args.folders, [name.replace("-", "_") for name in args.ignore])
     baseline = choose_baseline(arms, args.baseline)
     lines = [Line(arm.label, [run.curves for run in arm.seeds.values()], f"C{i}") for i, arm in enumerate(arms)]
+    offline = all(is_offline(run.config) for arm in arms for run in arm.seeds.values())
+    args = replace(args, metrics=args.metrics or (OFFLINE_METRICS if offline else ONLINE_METRICS))
     found = [name for name in args.metrics if any(aligned(line.runs, name)[0] for line in lines)]
     require(found, f"No run has any of {brief(args.metrics)}. A run's metrics.jsonl has the names.")
     if any("scored with " in arm.label for arm in arms):

@@ -17,6 +17,7 @@ from common.chat.messages import as_messages, with_system
 from common.console import say
 from common.errors import UserError, brief, require
 from common.run.card import without_paths
+from common.run.offline import is_offline
 from common.run.samples import evenly, plain_turn
 
 PARTS = Path(__file__).parent / "lib" / "viewer"
@@ -89,6 +90,7 @@ def main(args: Args) -> None:
         raise UserError(f"The completions in {args.run} are not as a run writes them: {brief(repr(error))}") from None
     curves = {name: evenly(points, MOST_POINTS) for name, points in read_curves(args.run).items() if name != "step"}
     data = {"name": args.run.resolve().name, "config": json.dumps(without_paths(config), indent=2, ensure_ascii=False)}
+    counts["offline"] = is_offline(config)
     with replacing(output):
         text = page(data | {"script": config["script"], "curves": curves, "groups": groups} | counts)
         output.write_text(text, encoding="utf-8", errors="backslashreplace")  # JSON's own escape for a lone surrogate

@@ -24,6 +24,14 @@ class Prompt:
     system: str | None = None  # takes the place of any system message in `content`
     options: dict[str, Any] = field(default_factory=dict)  # the chat template's variables, `tools` among them
     held_out: str = ""  # the name of its set, if it is for evaluation
+    source: str = ""  # the name of its file or data set
+    row: int = 0  # its place among that source's rows, from 1; dropped rows count too
+    id: str = ""  # a hash of the row's contents, so the same in any run, on any rank and wherever the row stands
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """Unpickle. Older checkpoints lack the last fields."""
+        for name, value in ({"source": "", "row": 0, "id": ""} | (state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
 
 
 @dataclass(slots=True)

@@ -11,24 +11,22 @@ from torch import Tensor
 from benchmark.claims.offline import TOY
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, mean
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.recipes import write_recipe
 
 STEPS, PROMPTS, GROUP = 80, 3, 8
 COMMON = f"--steps {STEPS} --prompts-per-step {PROMPTS} --export-every 8"
 ARMS = {  # each with the best of three learning rates
     "teacher": f"grpo.py {TOY.flags} {COMMON} --teacher $start/teacher --reward none --learning-rate 1e-2",
     "grpo": f"grpo.py {TOY.flags} {COMMON} --learning-rate 1e-2",
-    "sft": f"$start/sft.py --model $start --dataset $start/samples.jsonl {COMMON} --min-reward 0 --learning-rate 1e-2",
+    "sft": f"gpo.py --loss-type sft --model $start --dataset $start/samples.jsonl {COMMON} --learning-rate 1e-2",
 }
 LABELS = {"teacher": "On-policy distillation", "grpo": "GRPO", "sft": "Fine-tuning on the teacher's samples"}
 
 
 def prepare(start: Path) -> None:
-    write_recipe("Supervised fine-tuning", start / "sft.py")
     exact = Exact(TOY, start)
     teacher = exact.fit(exact.optimum(0.06).exp(), start / "teacher", steps=1000).exp()
     rows = [exact.group(row, teacher[row].multinomial(GROUP, True).tolist()) for row in [*range(PROMPTS)] * STEPS]
-    write_jsonl(start / "samples.jsonl", rows)
+    write_jsonl(start / "samples.jsonl", [row | {"rewards": [1] * GROUP} for row in rows])  # so all are imitated
 
 
 def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:

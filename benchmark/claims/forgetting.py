@@ -12,7 +12,6 @@ from torch import Tensor
 
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, Toy, kl, mean, secret, words
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.recipes import write_recipe
 
 OLD, NEW, SKILL = slice(0, 12), slice(12, 16), 0.6
 
@@ -26,14 +25,13 @@ TOY = Toy("abcd", longest=3, rows=rows)
 COMMON = "--steps 60 --prompts-per-step 8 --learning-rate 3e-4 --export-every 3"
 ARMS = {
     "grpo": f"grpo.py {TOY.flags.replace('train.jsonl', 'new.jsonl')} {COMMON}",
-    "sft": f"$start/sft.py --model $start --dataset $start/demonstrations.jsonl {COMMON}",
-    "sft-own": f"$start/sft.py --model $start --dataset $start/own.jsonl {COMMON}",
+    "sft": f"gpo.py --loss-type sft --model $start --dataset $start/demonstrations.jsonl {COMMON}",
+    "sft-own": f"gpo.py --loss-type sft --model $start --dataset $start/own.jsonl {COMMON}",
 }
 LABELS = {"grpo": "GRPO", "sft": "Fine-tuning on demonstrations", "sft-own": "Fine-tuning on its own right completions"}
 
 
 def prepare(start: Path) -> None:
-    write_recipe("Supervised fine-tuning", start / "sft.py")
     exact = Exact(TOY, start)
     target = exact.rewards.clone()
     for row in range(NEW.start, NEW.stop):

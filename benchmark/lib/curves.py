@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.lib.files import Row, journal
+from benchmark.lib.files import Row, journal, read_config
+from common.run.offline import is_offline, shown_name
 
 Curves = dict[str, list[tuple[float, float]]]  # for each metric, its (step, value) pairs
 
@@ -26,6 +27,8 @@ def read_curves(folder: Path) -> Curves:
     own, scored = list(journal(folder / "metrics.jsonl")), separate_evaluation(folder)
     if scored:
         own = [{name: value for name, value in row.items() if not name.startswith("eval/")} for row in own]
+    if (folder / "config.json").is_file() and is_offline(read_config(folder)):
+        own = [{shown_name(name): value for name, value in row.items()} for row in own]
     curves: Curves = defaultdict(list)
     for row in own + scored:
         for name, value in row.items():

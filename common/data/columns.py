@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from common.chat.messages import PYTHON_TEXT, as_content, as_messages, from_json, from_transcript, text_of
-from common.data.readers import NO_HEADER, Row, normal
+from common.data.readers import NO_HEADER, Row, Rows, normal
 from common.episodes import Message
 from common.errors import UserError, brief, located, require
 from common.rewards.answers import gold_answer
@@ -140,11 +140,23 @@ class Columns:
         return f"prompt from {self.template or self.prompt!r}{more}, gold answer from {gold}"
 
     @property
+    def has_prefill(self) -> bool:
+        """In a `prompt` column, a final assistant message is a prefill. In other columns it is the answer."""
+        return (self.template or self.prompt) in ("prompt", "{prompt}")
+
+    @property
     def shows_answer(self) -> bool:
         """Whether the template has the gold answer's column, a part of it, or an object that contains it."""
         answer = normal(self.answer or "") + "."
         fields = [normal(name) + "." for name in template_fields(self.template)]
         return any(field.startswith(answer) or answer.startswith(field) for field in fields)
+
+    def studied(self, rows: Rows) -> Rows:
+        """The same rows, once all that `read` must know of them is known."""
+        if not (self.choices and self.answer):
+            return rows
+        self.study_choices(listed := list(rows))
+        return iter(listed)
 
     def study_choices(self, rows: Sequence[tuple[str, Row]]) -> None:
         """A gold answer such as "2" may be a choice's index or its text. Decide once for the whole column."""
@@ -190,9 +202,7 @@ class Columns:
             content = f"{content}\n\n{more}"
         content = from_transcript(content) if self.transcripts else content
         gold = cell(row, self.answer) if self.answer else None
-        # In a `prompt` column, a final assistant message is a prefill. In other columns it is the answer.
-        prefill = (self.template or self.prompt) in ("prompt", "{prompt}")
-        if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not prefill:
+        if isinstance(content, list) and content and content[-1]["role"] == "assistant" and not self.has_prefill:
             content, gold = content[:-1], text_of(content[-1]) if gold is None else gold
         elif isinstance(content, list) and content and content[-1]["role"] not in LAST_ROLES:
             cause = f"the last message has the role {brief(content[-1]['role'])}, and may be the answer"

@@ -1,7 +1,6 @@
-"""Load groups of scored completions for offline training, from any supported data format."""
+"""Load groups of scored completions, or of demonstrations, for offline training."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +9,16 @@ from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.builtin_tasks import TASKS
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.held_out import load_splits
-from common.data.prompts import Order, PromptFormat, Tally
-from common.data.readers import Row
-from common.data.scored import parse, score_of
+from common.data.demonstrations import best_completions, choose_answer, demonstration
+from common.data.held_out import WHOLE_QUESTION, load_splits
+from common.data.prompts import Order, PromptFormat, Tally, new_prompt
+from common.data.readers import Row, Rows
+from common.data.scored import SCORES, parse, score_of
 from common.episodes import Episode, Message, Prompt
 from common.errors import brief, located, require
 
 Group = list[Episode]
-Content = str | list[Message]
+Read = tuple[list[tuple[str, Prompt, Group]], list[Episode]]  # the groups, and the completions that were given as text
 EMPTY_REPLY = as_messages("", "assistant")
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
 COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label", "score_chosen", "score_rejected", "finished")
@@ -63,7 +63,7 @@ def _per_completion(row: Row, name: str, default: list[Any]) -> list[Any]:
 
 
 def _encode(group: Group, prompt: Prompt, tokenizer: Tokenizer, limit: int) -> Group:
-    """Give each episode at most `limit` ids. Returns the episodes that have a score and some ids."""
+    """Give each episode at most `limit` ids. Returns the episodes that have some ids."""
     row = prompt.columns
     if stored := _stored_ids(row, [episode.turns for episode in group], tokenizer):
         prompt.ids = row["prompt_ids"]
@@ -78,7 +78,7 @@ def _encode(group: Group, prompt: Prompt, tokenizer: Tokenizer, limit: int) -> G
         episode.finished &= len(episode.ids) <= limit
         del episode.ids[limit:], episode.chosen[limit:]
         tokenizer.checked(episode.ids)
-    return [episode for episode in group if episode.length and not math.isnan(episode.reward)]
+    return [episode for episode in group if episode.length]
 
 
 def _remove_repeated_prompts(written: Sequence[Episode], tokenizer: Tokenizer) -> None:
@@ -99,56 +99,98 @@ def _remove_repeated_prompts(written: Sequence[Episode], tokenizer: Tokenizer) -
             episode.turns = as_messages(text[len(prompt) :], "assistant")
 
 
-def load_groups(
-    source: str, form: PromptFormat, max_new_tokens: int, held_out: bool = False, keep_constant: bool = True
-) -> list[Group]:
-    """Without `keep_constant`, a training group whose rewards are all equal is dropped."""
-    where, first, rows = form.rows(source, held_out, COLUMNS)
-    with located(where):
-        shape = first_present(first, tuple(SHAPES)) or ""
-        needed = "completions and rewards, chosen and rejected, or completion and reward"
-        require(shape, f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}")
-        asked = [name for name in PROMPT_COLUMNS if name != "text"]  # a pair's `text` may be one whole side
-        has_prompt = shape != "chosen" or form.prompt or first_present(first, asked)
-        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
-
-    # Each row is a group, except that flat rows with the same prompt, images and settings share one.
-    prompts: dict[object, tuple[str, Prompt]] = {}
-    episodes: dict[int, Group] = defaultdict(list)  # by the `id` of their prompt
+def _read_scored(rows: Rows, shape: str, columns: Columns | None, form: PromptFormat) -> Read:
+    """Each row is a group, except that flat rows with the same prompt, images and settings share one."""
+    groups: dict[object, tuple[str, Prompt, Group]] = {}
     as_text = []
-    for where, row in rows:
+    for number, (where, row) in enumerate(rows, 1):
         with located(where):
             content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
             images = cell(row, "image", None), cell(row, "images", None)
             key = repr((content, images, form.settings(row))) if shape == "completion" else where
-            _, prompt = prompts.setdefault(key, (where, Prompt((), content, row)))
+            _, prompt, group = groups.setdefault(key, (where, new_prompt(content, row, number), []))
             finished = _per_completion(row, "finished", [True] * len(scores))
             for reply, score, ended in zip(completions, scores, finished, strict=True):
                 turns = as_messages(reply, "assistant")
-                episodes[id(prompt)].append(Episode(prompt, turns=turns, reward=score, finished=bool(score_of(ended))))
-                if reply and isinstance(reply, str):
-                    as_text.append(episodes[id(prompt)][-1])
+                group.append(Episode(prompt, turns=turns, reward=score, finished=bool(score_of(ended))))
+                as_text += group[-1:] if reply and isinstance(reply, str) else []
+    return [*groups.values()], as_text
 
+
+def _read_demonstrations(rows: Rows, columns: Columns) -> Read:
+    """Each row is a group of one completion, which has no score."""
+    groups, as_text = [], []
+    for number, (where, row) in enumerate(rows, 1):
+        with located(where):
+            question, content, reply = demonstration(row, columns)
+        prompt = new_prompt(content, row, number)
+        episode = Episode(
+            prompt, turns=as_messages(reply, "assistant"), finished=True, notes={WHOLE_QUESTION: question}
+        )
+        groups.append((where, prompt, [episode]))
+        as_text += [episode] if reply and isinstance(reply, str) else []
+    return groups, as_text
+
+
+def load_groups(
+    source: str,
+    form: PromptFormat,
+    max_new_tokens: int,
+    held_out: bool = False,
+    keep_constant: bool = True,
+    demonstrations: bool = False,
+) -> list[Group]:
+    """Without `keep_constant`, a training group whose rewards are all equal is dropped.
+
+    With `demonstrations`, rows need no scores. If they have some, only the best completions are kept, without theirs.
+    """
+    where, first, rows = form.rows(source, held_out, COLUMNS)
+    with located(where):
+        shape = first_present(first, tuple(SHAPES)) or ""
+        has_scores = first_present(first, SCORES) if shape == "completion" else shape
+        scored = not demonstrations or bool(has_scores and not form.answer_column)
+        needed = "completions and rewards, chosen and rejected, or completion and reward"
+        cause = f"gpo.py needs the columns {needed}. The columns are {brief(list(first))}"
+        require(shape or not scored, f"{cause}. To fine-tune on answers, pass --loss-type sft")
+        asked = [name for name in PROMPT_COLUMNS if name != "text"]  # a pair's `text` may be one whole side
+        has_prompt = shape != "chosen" or not scored or form.prompt or first_present(first, asked)
+        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
+        if columns and not scored:
+            choose_answer(first, columns, named=form.answer_column or shape)
+    if columns and not scored:
+        read, as_text = _read_demonstrations(columns.studied(rows), columns)
+        kind = f"demonstrations from {columns.answer or 'the messages'}"
+    else:
+        (read, as_text), kind = _read_scored(rows, shape, columns, form), SHAPES[shape]
     if "prompt_ids" not in first:
         with located(source):
             _remove_repeated_prompts(as_text, form.tokenizer)
+
+    episodes = {id(prompt): group for _, prompt, group in read}
+    rewards = [episode.reward for group in episodes.values() for episode in group if not math.isnan(episode.reward)]
+    lowest, highest = min(rewards, default=1), max(rewards, default=1)
+    has_best = not demonstrations or highest > 0 or highest > lowest
+    require(has_best, f"{source}: every completion has the reward {highest:g}, so none is one to imitate.")
     model = form.tokenizer.source
     tally = Tally(source, held_out)
     ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
     used = [*COLUMNS, *(columns.used if columns else ())]
-    unused = "" if ours else form.unused((prompt.columns for _, prompt in prompts.values()), used)
+    unused = "" if ours else form.unused((prompt.columns for _, prompt, _ in read), used)
     groups = []
     left_out = 0
-    for where, prompt in form.encode(source, iter(prompts.values()), tally, reply_tokens=1):
+    for where, prompt in form.encode(source, (entry[:2] for entry in read), tally, reply_tokens=1):
         with located(where):
             group = _encode(episodes[id(prompt)], prompt, form.tokenizer, max_new_tokens)
+        group = [e for e in group if (not math.isnan(e.reward) if scored else e.turns != EMPTY_REPLY)]
         left_out += len(episodes[id(prompt)]) - len(group)
         prompt.columns = {}
         if not group:
-            tally.drop(where, "no completion has both text and a score")
+            tally.drop(where, "no completion has both text and a score" if scored else "empty answer")
+        elif scored and demonstrations and not (group := best_completions(group, highest)):
+            tally.drop(where, "equal rewards, below the highest in the data")
         elif model.kind != "encoder-decoder" and max(len(episode.sequence) for episode in group) > model.context:
             tally.drop_too_long(where, f"prompt and completion exceed the model's context of {model.context}")
-        elif held_out:
+        elif held_out or demonstrations:
             groups.append(group)
         elif len({episode.reward for episode in group}) == 1 and not keep_constant:
             tally.drop(where, "one completion or equal rewards, which give no gradient without a KL term")
@@ -158,7 +200,9 @@ def load_groups(
             groups.append(group)
 
     cut = sum(not episode.finished for group in groups for episode in group)
-    summary = f"{SHAPES[shape]}, with {cut:,} completions truncated and {left_out:,} unscored or empty"
+    summary = f"{kind}, with {cut:,} completions truncated and {left_out:,} unscored or empty"
+    if scored and demonstrations:
+        summary = f"the best completions of {summary}"
     tally.report(len(groups), "groups", summary + unused)
     return groups
 
@@ -173,6 +217,7 @@ class OfflineTask:
         dataset: Sequence[str],
         prompt: str | None = None,
         system_prompt: str | None = None,
+        answer_column: str | None = None,
         max_prompt_tokens: int = 1024,
         max_new_tokens: int = 1024,
         eval_dataset: Sequence[str] = (),
@@ -180,17 +225,19 @@ class OfflineTask:
         holdout: int = 0,
         seed: int = 0,
         keep_constant_groups: bool = False,
+        demonstrations: bool = False,  # for fine-tuning: the completions to imitate, without rewards
     ) -> None:
         form = PromptFormat(
             tokenizer,
             prompt=prompt,
             system_prompt=system_prompt,
+            answer_column=answer_column,
             max_prompt_tokens=max_prompt_tokens,
             options=tokenizer.template_options,
         )
 
         def load(source: str, held_out: bool) -> list[Group]:
-            return load_groups(source, form, max_new_tokens, held_out, keep_constant_groups)
+            return load_groups(source, form, max_new_tokens, held_out, keep_constant_groups, demonstrations)
 
         self.tokenizer = tokenizer
         self.train, self.held_out, self.fingerprint, self.coverage = load_splits(
@@ -205,7 +252,7 @@ class OfflineTask:
             "longest_prompt": max(len(episode.prompt.ids) for episode in episodes),
             "images": any(episode.prompt.images for episode in episodes),
         }
-        if all(len({episode.reward for episode in group}) == 1 for group in self.train):
+        if not demonstrations and all(len({episode.reward for episode in group}) == 1 for group in self.train):
             say("Warning: no group has two different rewards, so there is nothing to learn.")
 
     def next_groups(self, count: int) -> list[Group]:

@@ -13,6 +13,7 @@ from common.episodes import Episode, Prompt
 from common.errors import require
 
 Item = TypeVar("Item", bound=Prompt | list[Episode])  # a prompt for the online scripts, a group of episodes for gpo.py
+WHOLE_QUESTION = "question"  # in a demonstration's `notes`: the prompt that an online script makes of the same row
 
 
 def _set_names(sources: Sequence[str]) -> list[str]:
@@ -32,7 +33,8 @@ def _prompt(item: Item) -> Prompt:
 def _key(item: Item) -> bytes:
     """A hash of the question. It ignores system messages, spacing, and whether the prompt is text or messages."""
     prompt = _prompt(item)
-    asked = " ".join(str(m.get("content")) for m in as_messages(prompt.content) if m["role"] != "system")
+    content = prompt.content if isinstance(item, Prompt) else item[0].notes.get(WHOLE_QUESTION, prompt.content)
+    asked = " ".join(str(m.get("content")) for m in as_messages(content) if m["role"] != "system")
     return hashlib.sha256(ascii((asked.split(), prompt.images)).encode()).digest()
 
 
@@ -62,9 +64,17 @@ def load_splits(
     result, which is empty without held-out data, `{rows}` stands for the number of rows that an evaluation scored.
     """
     require(dataset, "--dataset needs at least one source.")
-    train = [item for source in dataset for item in load(source, False)]
+
+    def load_all(sources: Sequence[str], held_out: bool) -> list[list[Item]]:
+        loaded = [load(source, held_out) for source in sources]
+        for name, items in zip(_set_names(sources), loaded, strict=True):
+            for item in items:
+                _prompt(item).source = name
+        return loaded
+
+    train = [item for items in load_all(dataset, False) for item in items]
     sources = eval_dataset if holdout else held_out_sources(dataset, eval_dataset)
-    sets = [load(source, True) for source in sources]
+    sets = load_all(sources, True)
     if holdout:
         keys = [*map(_key, train)]
         firsts = dict(zip(reversed(keys), reversed(train), strict=True))

@@ -205,6 +205,10 @@ class PromptFormat:
         say(f"The first prompt, as the model sees it:\n{code_block(text)}{gold}")
 
 
+def new_prompt(content: str | list[Message], row: Row, number: int, gold: str = "") -> Prompt:
+    return Prompt((), content, row, gold, row=number, id=fingerprint([row], lambda x: x))
+
+
 def load_prompts(
     source: str, form: PromptFormat, reply_tokens: int, needs_gold: bool, held_out: bool = False
 ) -> list[Prompt]:
@@ -214,21 +218,18 @@ def load_prompts(
         fix = "Name it with --answer-column, or choose another --reward"
         cause = f"the reward needs a gold answer, and no usual column is among {brief(list(first))}"
         require(not needs_gold or columns.answer or columns.read(first)[1], f"{cause}. {fix}")
-    if columns.choices and columns.answer:
-        columns.study_choices(listed := list(rows))
-        rows = iter(listed)
     tally = Tally(source, held_out)
     no_gold = "empty gold answer, a mark such as NaN, or boxes that differ"
     no_gold += f". --answer-column can name another of {brief(list(first))}"
 
     def read() -> Iterator[tuple[str, Prompt]]:
-        for where, row in rows:
+        for number, (where, row) in enumerate(columns.studied(rows), 1):
             with located(where):
                 content, gold = columns.read(row, needs_gold)
             if needs_gold and not gold:
                 tally.drop(where, no_gold)
             else:
-                yield where, Prompt((), content, row, gold)
+                yield where, new_prompt(content, row, number, gold)
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
     unused = "" if source in TASKS else form.unused((prompt.columns for prompt in prompts), columns.used)

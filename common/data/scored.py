@@ -14,6 +14,7 @@ from common.episodes import Message
 from common.errors import UserError, brief, require
 
 Content = str | list[Message]
+SCORES = ("reward", "score", "label")  # the columns that may score a flat row
 EXAMPLES = {
     "completions": {"prompt": "2+2?", "completions": ["4", "5"], "rewards": [1, 0]},
     "chosen": {"prompt": "2+2?", "chosen": "4", "rejected": "5"},
@@ -45,7 +46,9 @@ def _cells(row: Row, shape: str) -> tuple[list[Any], list[float]]:
             scores = [1, 0]
     else:
         completions = [cell(row, "completion")]
-        score_column = first_present(row, ("reward", "score", "label")) or "reward"
+        score_column = first_present(row, SCORES)
+        if not score_column:
+            raise UserError("the row has no reward. To fine-tune on its completion, pass --loss-type sft")
         scores = [cell(row, score_column)]
     return completions, [*map(score_of, scores)]
 
@@ -83,7 +86,7 @@ def _own_prompt(row: Row, contents: list[Any]) -> Content:
     return prompt
 
 
-def _with_history(prompt: Content, contents: list[Content], templated: bool) -> tuple[Content, list[Content]]:
+def with_history(prompt: Content, contents: list[Content], templated: bool) -> tuple[Content, list[Content]]:
     """Move the conversation history into the prompt. Many datasets repeat it at the start of each completion."""
     asked = as_messages(prompt)
     conversations = [x for x in contents if isinstance(x, list) and x and x[0]["role"] != "assistant"]
@@ -120,7 +123,7 @@ def parse(
     contents = [content_of(x, name, fix) for x, name in zip(completions, names, strict=False)]
     contents = [from_transcript(x, whole=True) if transcripts else x for x in contents]
     if columns:
-        return *_with_history(columns.read(row)[0], contents, bool(columns.template)), scores
+        return *with_history(columns.read(row)[0], contents, bool(columns.template)), scores
     if None in completions or not any(contents):  # the end of the prompt cannot be found
         return "", contents, scores
     prompt = _own_prompt(row, contents)

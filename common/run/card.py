@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from common.console import code_block
 from common.models.loader import LOADERS
 from common.policy import Policy
+from common.run.offline import is_offline, shown_name
 from common.run.record import PATH_FLAGS, Config, Record, seen_from_here
 
 SHOWN_TEXTS = ("lora_targets", "stop", *PATH_FLAGS)  # beside the flags that choose from a list
@@ -81,6 +82,11 @@ def model_card(
     if evaluation:
         when = f"after step {evaluation['step']}" if evaluation["step"] else "before training"
         sections.append(f"## Last evaluation, {when}")
+        if is_offline(config):
+            evaluation = {shown_name(name): value for name, value in evaluation.items()}
+            sections.append(
+                "The run was offline: these figures are about given completions, and none is the model's own."
+            )
         if "eval/rows" in evaluation:
             sections.append(coverage.replace("{rows}", f"{evaluation['eval/rows']:,}"))
         sections.append(code_block(json.dumps(evaluation, indent=2)))

@@ -57,14 +57,15 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
-    """pass@k and the standard error. The latter uses each prompt's mean, since its samples are not independent.
+    """pass@k, the shares of prompts by how often they are solved, and the standard error.
 
-    Both weight each prompt equally, even if it has several rows. The mean reward weights each row equally.
+    The last uses each prompt's mean, since its samples are not independent. All weight each prompt equally, even if
+    it has several rows. The mean reward weights each row equally.
     """
     groups: dict[object, list[Episode]] = {}
     for row in _rows(episodes):
         groups.setdefault(problem(row[0].prompt), []).extend(row)
-    scored = ([episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups.values())
+    scored = [[episode.reward for episode in group if not math.isnan(episode.reward)] for group in groups.values()]
     means = [fmean(rewards) for rewards in scored if rewards]
     metrics = {"reward/stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan}
     if not all(episode.scores for episode in episodes):  # no reward function has been called
@@ -77,4 +78,9 @@ def over_prompts(episodes: Sequence[Episode]) -> dict[str, float]:
     for k in sorted({most, *(2**i for i in range(most.bit_length()))}):
         chances = [pass_at(k, samples, passed) for samples, passed in counts if samples >= k]
         metrics[f"pass@{k}"] = fmean(chances) if chances else math.nan
+    if most > 1:  # RL learns only from prompts whose samples differ
+        rates = [passed / samples for samples, passed in counts if samples]
+        kinds = {"always_solved": lambda x: x == 1, "never_solved": lambda x: x == 0, "mixed": lambda x: 0 < x < 1}
+        metrics |= {name: fmean(map(is_kind, rates)) if rates else math.nan for name, is_kind in kinds.items()}
+        metrics["varying_groups"] = fmean(len({*rewards}) > 1 for rewards in scored)
     return metrics

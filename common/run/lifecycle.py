@@ -31,6 +31,7 @@ from common.run.export import export, sample_weights
 from common.run.folder import exports_after, final_step, holds_work, lock, require_unedited
 from common.run.logs import Logs, last_evaluation
 from common.run.metrics import FINITE_GRADIENTS, Meter
+from common.run.offline import is_offline
 from common.run.record import EXPORT_FLAGS, Record, model_fingerprints
 from common.run.stalls import Stalls
 
@@ -185,7 +186,8 @@ class Run:
                 require_unedited(self.folder / "model")
                 start_files.fetch(self.policy)
             with files.writing(self.folder):
-                self.logs = HELD_OPEN.enter_context(Logs(self.folder, done, self.steps, state["journals"], evaluated))
+                logs = Logs(self.folder, done, self.steps, state["journals"], evaluated, is_offline(self.record.config))
+                self.logs = HELD_OPEN.enter_context(logs)
             if done == 0 and not ended:
                 self._record_flags()
             if self.track:

@@ -16,6 +16,7 @@ from common.episodes import Episode
 from common.errors import import_extra
 from common.run import files
 from common.run.metrics import Meter
+from common.run.offline import shown_name
 from common.run.samples import finite, groups, sample_rows, short_group, some_completions
 
 JOURNALS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "sample_groups.jsonl")
@@ -27,6 +28,7 @@ ON_THE_BAR = {
     "constant_groups": "constant={:.0%}",
     "tokens_per_second": "tokens/s={:.0f}",
 }
+ON_AN_OFFLINE_BAR = {"loss": "loss={:.3f}"} | {name: ON_THE_BAR[name] for name in ("grad_norm", "tokens_per_second")}
 
 
 def _json_line(row: dict[str, Any]) -> bytes:
@@ -52,7 +54,8 @@ def _rollout_row(step: int, group: list[Episode], tokenizer: str) -> dict[str, A
         "tools": prompt.options.get("tools"),
         "chat_template_kwargs": variables,
     }
-    settings["dataset"] = prompt.held_out
+    settings |= {"dataset": prompt.held_out, "source": prompt.source, "row": prompt.row, "prompt_id": prompt.id}
+    settings["gold"] = prompt.gold
     row |= {name: value for name, value in settings.items() if value}
     if several_turns or not all(all(episode.chosen) for episode in group):
         row["completion_masks"] = [[int(chosen) for chosen in episode.chosen] for episode in group]
@@ -87,12 +90,14 @@ def _keep_whole_lines(path: Path, size: int, evaluated: int | None) -> None:
 class Logs:
     """Exists only on rank 0. Each step's writes are flushed, so a failed write stops the run at once."""
 
-    def __init__(self, folder: Path, start: int, steps: int, sizes: dict[str, int], evaluated: bool) -> None:
+    def __init__(
+        self, folder: Path, start: int, steps: int, sizes: dict[str, int], evaluated: bool, offline: bool
+    ) -> None:
         """Continue after step `start`. The .jsonl files are truncated to the `sizes` that the checkpoint recorded.
 
         If that step is `evaluated`, its lines stay, although they may be newer than the checkpoint.
         """
-        self.folder, self.start, self.steps = folder, start, steps
+        self.folder, self.start, self.steps, self.offline = folder, start, steps, offline
         for name in JOURNALS:
             if (folder / name).exists():
                 _keep_whole_lines(folder / name, sizes.get(name, 0), start if evaluated else None)
@@ -100,7 +105,7 @@ class Logs:
         self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self.bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=start == steps)
         self.tracker: Any = None
-        self.evaluations: list[tuple[int, dict[str, Any], str]] = []  # the first and the latest
+        self.evaluations: list[tuple[int, str]] = []  # the first and the latest
 
     def track(self, config: dict[str, Any]) -> None:
         wandb = import_extra("wandb", "wandb", "--track")
@@ -133,7 +138,7 @@ class Logs:
             for episodes, held_out in (meter.episodes, False), (meter.held_out, True):
                 file.writelines(map(_json_line, sample_rows(step, episodes, meter.advantages, held_out, keep_all)))
         if meter.episodes and (step == self.start + 1 or step % SHOW_EVERY == 0):
-            say(short_group(step, meter.episodes, meter.advantages))
+            say(short_group(step, meter.episodes, meter.advantages, self.offline))
 
     def write(
         self, step: int, values: dict[str, float], episodes: Sequence[Episode], held_out: Sequence[Episode]
@@ -153,22 +158,24 @@ class Logs:
         for name, value in known.items():
             self.board.add_scalar(name, value, step, new_style=True)
         for tag, text in texts.items():
-            self.board.add_text(tag, text, step)
+            self.board.add_text(f"data/{tag}" if self.offline else tag, text, step)
         self.board.flush()
         if self.tracker:
             self.tracker.log({"step": step} | known)
         if step > self.start:
             self._progress(step, known)
-        if held_out:
-            scores = {name: value for name, value in known.items() if name.startswith("eval/")}
-            self.evaluations[1:] = [(step, scores, texts["eval/samples"])]
+        if held_out and not self.offline:
+            self.evaluations[1:] = [(step, texts["eval/samples"])]
+        if scores := {name: value for name, value in known.items() if name.startswith("eval/")}:
+            scores = {shown_name(name): x for name, x in scores.items()} if self.offline else scores
             shown = {name[5:]: x for name, x in scores.items() if not name.endswith(("/min", "/max", "/unscored"))}
             shown = {name: x for name, x in shown.items() if not (name.endswith("/scored") and x == 1)}
             figures = [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.3f}" for name, x in shown.items()]
             say(f"Step {step}, held out: {', '.join(figures)}")
 
     def _progress(self, step: int, values: dict[str, float]) -> None:
-        fields = [form.format(values[name]) for name, form in ON_THE_BAR.items() if name in values]
+        forms = ON_AN_OFFLINE_BAR if self.offline else ON_THE_BAR
+        fields = [form.format(values[name]) for name, form in forms.items() if name in values]
         self.bar.set_postfix_str(" ".join(fields), refresh=False)
         self.bar.update()
         if values.get("skipped_updates"):
@@ -192,5 +199,5 @@ class Logs:
             self.tracker.finish(exit_code=1 if failure else 0)
 
     def show_samples(self) -> None:
-        for step, _, samples in self.evaluations:
+        for step, samples in self.evaluations:
             say(f"\nHeld-out completions {f'after step {step}' if step else 'before training'}:\n{samples}")

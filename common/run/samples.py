@@ -90,15 +90,17 @@ def _one_line(text: str, width: int = 90) -> str:
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
 
 
-def short_group(step: int, episodes: Sequence[Episode], advantages: Mapping[int, float]) -> str:
+def short_group(step: int, episodes: Sequence[Episode], advantages: Mapping[int, float], offline: bool = False) -> str:
     """A few completions of one group, from worst to best. A group whose rewards differ is preferred."""
     group = max(groups(episodes), key=lambda group: len({finite(episode.reward) for episode in group}) > 1)
     ranked = sorted(group, key=lambda episode: (not math.isnan(episode.reward), finite(episode.reward) or 0))
     gold = f"  (gold: {_one_line(group[0].prompt.gold, 30)})" if group[0].prompt.gold else ""
     header = "  reward  advantage  completion" + (f" ({SHOWN} of {len(group)})" if len(group) > SHOWN else "")
-    lines = [f"\nStep {step}, one group: {_one_line(_question(group[0]))}{gold}", header]
+    whose = " of the data, which the model did not write" if offline else ""
+    lines = [f"\nStep {step}, one group{whose}: {_one_line(_question(group[0]))}{gold}", header]
     for episode in evenly(ranked, SHOWN):
         text = _one_line(" | ".join(_shown(turn, limit=10**9) for turn in episode.turns))
         advantage = f"{advantages[id(episode)]:+.2f}" if id(episode) in advantages else ""
-        lines.append(f"{episode.reward:8.3g}  {advantage:>9}  {text}" + ("" if episode.finished else " (truncated)"))
+        reward = "" if math.isnan(episode.reward) else f"{episode.reward:.3g}"
+        lines.append(f"{reward:>8}  {advantage:>9}  {text}" + ("" if episode.finished else " (truncated)"))
     return "\n".join(lines)

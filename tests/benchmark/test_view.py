@@ -66,7 +66,7 @@ def test_by_default_a_run_keeps_four_groups_of_a_step_with_their_advantages(ligh
     rows = read_jsonl(run / "sample_groups.jsonl")
     assert [(row["step"], row["of"]) for row in rows] == [(1, 5)] * 4 + [(2, 5)] * 4
     assert all(x["advantage"] is not None for row in rows for x in row["episodes"] if x["reward"] is not None)
-    assert capsys.readouterr().out.count("one group: add") == 1 and not (run / "rollouts.jsonl").exists()
+    assert capsys.readouterr().out.count(", one group") == 1 and not (run / "rollouts.jsonl").exists()
     with pytest.raises(UserError):
         train("gpo", **light("gpo", dataset=str(run / "sample_groups.jsonl")))
 
@@ -169,3 +169,12 @@ def test_a_users_file_is_not_replaced(tmp_path):
     (made_of(tmp_path, []) / "view.html").write_text("mine")
     with pytest.raises(UserError, match="view.html exists"):
         view.main(view.Args(tmp_path))
+
+
+def test_an_offline_run_says_so_and_leads_with_its_loss(light, data, opened):
+    page = opened(train("gpo", **light("gpo", eval_dataset=data["text"])))
+    assert "This run is offline" in (text := page.locator("#coverage").inner_text()) and "--save-rollouts" not in text
+    names = page.locator("figcaption b").all_inner_texts()
+    assert names[0] == "eval/loss" and not any("reward" in name for name in names)
+    page.check("#held-out")
+    assert all("the data's completion" in title for title in page.locator("h2").all_text_contents())

@@ -298,3 +298,23 @@ def test_the_metrics_and_the_card_count_the_rows_that_were_scored(light, data, m
     monkeypatch.setattr(grpo, "rollout", lambda a, b, rows, *rest, **named: rollout(a, b, rows[:2], *rest, **named))
     run = train("grpo", **light("grpo", eval_dataset=data["text"], eval_samples=3, steps=1))
     assert metrics(run)[-1]["eval/rows"] == 2 and "covers 2 of the 5" in (run / "model/README.md").read_text()
+
+
+def test_several_samples_show_how_many_prompts_rl_can_learn_from():
+    right, wrong, half = (1, 0), (0, 0), (0.5, 0)
+    found = described([[right, right], [right, wrong], [wrong, wrong], [wrong, half], [wrong, wrong]])
+    names = ("always_solved", "mixed", "never_solved", "varying_groups")
+    assert [found[f"eval/{name}"] for name in names] == [0.2, 0.2, 0.6, 0.4]
+    assert "eval/mixed" not in described([[right], [wrong]])
+
+
+def test_saved_rollouts_lead_back_to_their_rows(light, tmp_path):
+    rows = [{"question": f"{i}?" * (i != 1), "answer": f"so #### {i}"} for i in range(6)]  # one is dropped
+    files = {"a": rows, "b": rows[::-1]}
+    paths = [write_jsonl(tmp_path / f"{name}.jsonl", each) for name, each in files.items()]
+    run = train("grpo", **light("grpo", dataset=paths, holdout=1, steps=1, prompts_per_step=8))
+    groups = read_jsonl(run / "rollouts.jsonl") + read_jsonl(run / "eval_rollouts.jsonl")
+    for group in groups:
+        row = files[group["source"]][group["row"] - 1]
+        assert (group["prompt"], f"so #### {group['gold']}") == (row["question"], row["answer"])
+    assert len({(x["prompt"], x["prompt_id"]) for x in groups}) == len({x["prompt_id"] for x in groups}) == 5

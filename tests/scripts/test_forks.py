@@ -46,16 +46,6 @@ def test_every_diff_of_the_guide_is_a_recipe_or_the_worked_example():
     assert (ROOT / "docs/forking.md").read_text().count("```diff") == len(GUIDE) + 2
 
 
-def test_fine_tuning_has_the_gradient_of_the_good_completions_cross_entropy(small, fork, model, data):
-    flags = small("gpo", steps=1, kl_coef=0.0, min_reward=0.4)
-    policy, logps = naive.load(model()), []
-    for group in naive.stored_groups(flags):
-        logps += [naive.forward(policy, group, i, flags)[0] for i, x in enumerate(group["rewards"]) if x >= 0.4]
-    (-torch.cat(logps).mean()).backward()
-    expected = {name: weight.grad for name, weight in policy.named_parameters(prefix="model")}
-    assert_same_gradient(gradient(train(fork(*GUIDE["Supervised fine-tuning"]), **flags), 1), expected)
-
-
 def test_a_stale_rollout_was_sampled_that_many_steps_earlier(light, fork):
     name, options = fork(*GUIDE["Stale rollouts"]), {"steps": 4, "kl_coef": 0.0}
     assert metrics(train(name, **light("grpo", **options, staleness=0))) == metrics(

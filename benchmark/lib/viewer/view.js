@@ -3,7 +3,9 @@
 const $ = (id) => document.getElementById(id);
 const run = JSON.parse($("data").textContent);
 const PAGE = 20;
-const FIRST_CURVES = ["reward/mean", "eval/reward/mean", "length/mean", "entropy"];
+const FIRST_CURVES = run.offline
+  ? ["eval/loss", "loss", "eval/reward/mean", "eval/ranking_accuracy", "probability", "entropy"]
+  : ["reward/mean", "eval/reward/mean", "length/mean", "entropy"];
 const training = run.groups.filter((group) => !group.held_out);
 const heldOut = run.groups.filter((group) => group.held_out);
 const stepsOf = (groups) => [...new Set(groups.map((group) => group.step))].sort((a, b) => a - b);
@@ -88,10 +90,11 @@ function episode(each) {
   const parts = Object.entries(each.parts ?? {});
   const repeatsTheReward = parts.length === 1 && parts[0][1] === each.reward;
   const part = ([name, score]) => element("span", "part", `${name} ${score === null ? "none" : number(score)}`);
+  const unscored = run.offline ? element("span", "", "demonstration") : element("span", "flag", "unscored");
   const facts = element(
     "div",
     "facts",
-    each.reward === null ? element("span", "flag", "unscored") : element("span", "reward", `reward ${number(each.reward)}`),
+    each.reward === null ? unscored : element("span", "reward", `reward ${number(each.reward)}`),
     advantage === null ? null : element("span", "advantage", `advantage ${signed(advantage)}`),
     ...(repeatsTheReward ? [element("span", "part", parts[0][0])] : parts.map(part)),
     element("span", "", counted(each.length, "token")),
@@ -113,7 +116,7 @@ function isConstant(group) {
 
 function prompt(group, label) {
   const gold = group.gold ? element("span", "gold", `gold: ${visible(group.gold)}`) : null;
-  const constant = group.episodes.length > 1 && isConstant(group) ? element("span", "flag", "constant reward") : null;
+  const constant = !run.offline && group.episodes.length > 1 && isConstant(group) ? element("span", "flag", "constant reward") : null;
   return element("div", "prompt", element("div", "facts", element("span", "", label), gold, constant), ...turns(group.asked));
 }
 
@@ -122,7 +125,8 @@ function trainingCard([group]) {
 }
 
 function heldOutCard(pair) {
-  const title = (group) => element("h2", "", group.step ? `After step ${group.step}` : "Before training");
+  const when = (group) => (group.step ? `After step ${group.step}` : "Before training");
+  const title = (group) => element("h2", "", when(group) + (run.offline ? ": the data's completion that ranks first" : ""));
   const sides = pair.map((group) => element("div", "side", title(group), ...worstToBest(group)));
   return element("article", "", prompt(pair.at(-1), visible(pair[0].held_out)), element("div", "pair", ...sides));
 }
@@ -193,6 +197,7 @@ function coverage() {
     return `This page shows a sample: ${counted(shown, "completion")} of the ${run.stored.toLocaleString("en")} that the run stored.`;
   }
   if (!shown) return "The run stored no completions.";
+  if (run.offline) return `This page shows ${counted(shown, "completion")} of the data.`;
   if (run.groups.some((group) => group.of > sizes.get(key(group)))) {
     return `The run stored a sample of ${counted(shown, "completion")}. With --save-rollouts, a run stores them all.`;
   }
@@ -200,7 +205,8 @@ function coverage() {
 }
 
 document.title = $("name").textContent = visible(`${run.name} (${run.script}.py)`);
-$("coverage").textContent = coverage();
+const offline = "This run is offline: the model wrote none of these completions, and the rewards are the data's. ";
+$("coverage").textContent = (run.offline ? offline : "") + coverage();
 $("config").textContent = visible(run.config);
 $("add-curve").append(...["", ...Object.keys(run.curves).sort()].map((name) => new Option(name, name)));
 $("add-curve").addEventListener("change", (event) => {
