@@ -38,6 +38,9 @@ SHARED = """model prompt system_prompt chat_template chat_template_kwargs proces
     eval_dataset holdout eval_prompts seed precision load_in_4bit lora_rank"""
 ONLINE = """answer_column reward reward_weights conversational tools env max_turns max_new_tokens stop temperature
     top_k top_p eval_samples eval_greedy eval_temperature eval_max_new_tokens"""
+# These decide the training prompts.
+PROMPTS = """prompt system_prompt chat_template chat_template_kwargs processor_options answer_column holdout
+    max_prompt_tokens max_new_tokens eval_max_new_tokens"""
 REFUSED = "Cannot evaluate"
 OTHER_DATA = "So --holdout may choose prompts that were trained on. Put the data back, or pass --eval-dataset."
 
@@ -105,11 +108,13 @@ def check_holdout(args: Args, config: Config, task: Task, started: datetime) -> 
         same = args.holdout <= config.get("holdout", args.holdout) and not edited_data(config, args.dataset)
         require(same, f"{REFUSED}: --dataset or --holdout is not what the run had. {OTHER_DATA}")
         return
-    # These flags change the prompts' tokens, but not which prompts are held out.
-    own = {name: config[name] for name in ("system_prompt", "chat_template_kwargs") if name in config}
-    if replace(args, **own) != args:
-        task = grpo.make_task(replace(args, **own, steps=0), started)
-    if not check_fingerprints(config, {"dataset": task.fingerprint}, REFUSED, OTHER_DATA):
+    own = replace(args, **{name: config[name] for name in PROMPTS.split() if name in config})
+    trained = task if own == args else grpo.make_task(replace(own, steps=0), started)
+    seen = {prompt.id for prompt in trained.train} & {
+        prompt.id for prompt in task.held_out if prompt.held_out == "holdout"
+    }
+    require(not seen, f"{REFUSED}: with these flags, --holdout chooses {len(seen):,} prompts that were trained on.")
+    if not check_fingerprints(config, {"dataset": trained.fingerprint}, REFUSED, OTHER_DATA):
         say(f"Warning: an earlier release read other rows from this data. {OTHER_DATA}")
 
 

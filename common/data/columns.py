@@ -19,7 +19,7 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", 
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
 LAST_ROLES = {"user", "assistant", "system", "developer", "tool", "ipython", "function", "observation", "environment"}
 CHOICES = {"choices", "options", "endings", "candidates", "answer_choices", "mc1_targets"}
-ONE_CHOICE = re.compile(r"(?:option|choice)?_?([a-j])")  # the name of a column that has a single choice
+ONE_CHOICE = re.compile(r"(?i:(?:option|choice|ending)[ _-]?([a-j\d]))|([A-J])")  # a column with a single choice
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
 PROMPT_SHAPES = (
     'A prompt looks like "2+2?" or like [{"role": "user", "content": "2+2?"}]. '
@@ -173,11 +173,13 @@ class Columns:
 
     def _require_choices_shown(self, row: Row, content: str | list[Message], gold: Any) -> None:
         """No column enters the prompt by itself, and a question without its choices is another question."""
-        letters = {match[1]: name for name in row if (match := ONE_CHOICE.fullmatch(_normal(name)))}
-        if len(letters) > 1 and str(gold).casefold() in letters:
-            fields = [f"{letter.upper()}. {{{name}}}" for letter, name in letters.items()]
-            choices = [row[name] for name in letters.values()]
+        labels = {match[1] or match[2]: name for name in row if (match := ONE_CHOICE.fullmatch(name))}
+        has_index = False
+        if len(labels) > 1:
+            fields = [f"{label.upper()}. {{{name}}}" for label, name in labels.items()]
+            choices = [row[name] for name in labels.values()]
         elif column := next((name for name in row if _normal(name) in CHOICES and row[name]), None):
+            has_index = type(gold) is int  # which means nothing until the choices have letters
             fields, choices = [f"{{{column}}}"], _choices(row[column])
         else:
             return
@@ -185,7 +187,7 @@ class Columns:
             choices = choices.get("text") or [*choices.values()]
         asked = "\n".join(map(text_of, as_messages(content)))
         shown = all(laid_out(x) in asked for x in (choices if isinstance(choices, list) else [choices]))
-        if shown and type(gold) is not int:  # an index means nothing until the choices have letters
+        if shown and not has_index:
             return
         question = f"{{{self.prompt}}}"
         template = "\\n".join([question, *fields])

@@ -204,11 +204,15 @@ def fingerprint(model: nn.Module, new_adapter: bool) -> str:
 
 
 def check_base(source: Source, found: str, four_bit: bool) -> None:
-    """An adapter means nothing on other weights. Quantised weights have other fingerprints, which are not compared."""
-    recorded = source.exported.get("base_fingerprint", found)
+    """An adapter of ours needs the weights that it was trained on. Quantised ones have another fingerprint."""
+    if source.exported.get("load_in_4bit") and not four_bit:
+        flags = f"--load-in-4bit --lora-rank {(source.adapter or {}).get('r')}"
+        fix = f"Pass {flags}. With --steps 0 --merge-lora, that exports a whole model, which needs neither."
+        raise UserError(f"The adapter {source.name} was trained on its base model in 4 bits. {fix}")
     cause = f"The adapter {source.name} was trained on other weights than {source.base} has now."
     fix = "Put them back, or correct base_model_name_or_path in its adapter_config.json."
-    require(recorded == found or four_bit or source.exported.get("load_in_4bit"), f"{cause} {fix}")
+    if source.exported.get("load_in_4bit") == four_bit:
+        require(source.exported.get("base_fingerprint") == found, f"{cause} {fix}")
 
 
 def soft_cap(scores: Tensor, cap: float | None) -> Tensor:

@@ -32,7 +32,7 @@ def _base_name(spec: str, on_hub: Collection[str]) -> str:
 
 
 def without_paths(config: Config) -> Config:
-    """A run's config.json, for others to see. Any text that begins like a path is taken for one."""
+    """A run's config.json, for others to see. A fork's flag that begins like a path is taken for one."""
 
     def shown(name: str, value: Any) -> Any:
         if name in ("versions", "files") and isinstance(value, dict):
@@ -41,7 +41,9 @@ def without_paths(config: Config) -> Config:
             return {key: shown(key, x) for key, x in value.items() if key not in ("directory", "output_dir", "config")}
         if isinstance(value, list):
             return [shown(name, x) for x in value]
-        is_path = isinstance(value, str) and (name in PATH_FLAGS or re.match(r"[/~.].*/", value))
+        if not isinstance(value, str) or name in ("prompt", "system_prompt", "stop"):
+            return value
+        is_path = name in PATH_FLAGS or re.match(r"[/~.].*/", value)
         return _base_name(value, config.get("commits", ())) if is_path else value
 
     return shown("", seen_from_here(config))

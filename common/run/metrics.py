@@ -106,18 +106,15 @@ class Meter:
     def _describe_held_out(self, episodes: Sequence[Episode]) -> None:
         """A set with an ambiguous total has no overall reward, since a failed judge might have raised it."""
         self.held_out = episodes
-        sets = held_out_sets([episode.prompt for episode in episodes])
-        for prefix, numbers in sets.items():
-            self.set({prefix + name: x for name, x in what_was_scored([episodes[i] for i in numbers]).items()})
         if ambiguous := ambiguous_totals(episodes):
             say(f"{len(ambiguous):,} held-out completions have no total. {AMBIGUOUS_TOTAL}")
         for episode in ambiguous:
             episode.reward = math.nan
         without_total = {id(episode) for episode in ambiguous}
-        for prefix, numbers in sets.items():
+        for prefix, numbers in held_out_sets([episode.prompt for episode in episodes]).items():
             members = [episodes[i] for i in numbers]
             self._summarise(members, prefix)
-            self.set({prefix + name: value for name, value in over_prompts(members).items()})
+            self.set({prefix + name: x for name, x in (what_was_scored(members) | over_prompts(members)).items()})
             if any(id(episode) in without_total for episode in members):
                 self.set({f"{prefix}reward/{name}": math.nan for name in ("mean", "min", "max", "stderr")})
 

@@ -209,8 +209,18 @@ class Record:
             ours = recorded and found in (recorded, self.config["script_hash"])
             require(ours, f"The run would overwrite {path} with a copy of its script. Use another --output-dir.")
 
+    def _accept_new_reading(self, fingerprint: str | None) -> None:
+        """If the data's files and the flags are the same, then another fingerprint comes from an upgrade."""
+        recorded, dataset = self.previous.get("fingerprints", {}), specs(self.config, "dataset")
+        same_files = {*dataset} <= self.config["versions"].keys() and not edited_data(self.previous, dataset)
+        only_upgraded = same_files and "common" in self.changed_files and self.changed.keys() <= {"steps"}
+        if only_upgraded and fingerprint and recorded.get("dataset", fingerprint) != fingerprint:
+            say("Warning: this release reads the same data differently. The run continues with the current rows.")
+            recorded["dataset"] = fingerprint
+
     def identify(self, fingerprints: dict[str, str]) -> None:
         if self.previous:
+            self._accept_new_reading(fingerprints.get("dataset"))
             # `Run.start` warns of other rows, since the checkpoint has their earlier number.
             self.other_rows |= not check_fingerprints(self.previous, fingerprints, "Cannot resume")
         else:

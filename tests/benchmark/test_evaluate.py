@@ -84,8 +84,8 @@ def test_a_start_that_was_trained_further_is_refused(light, data):
 def test_a_holdout_that_may_have_been_trained_on_is_refused(light, data, tmp_path, script):
     rows = read_jsonl(data["text"])
     run = train(script, **light(script, dataset=write_jsonl(tmp_path / "rows.jsonl", rows), steps=1, holdout=2))
-    assert scores(run, system_prompt="other", max_new_tokens=9)
-    with pytest.raises(UserError, match="Cannot evaluate: --dataset"):
+    assert scores(run, system_prompt="other", answer_column="prompt", holdout=1, max_new_tokens=9)
+    with pytest.raises(UserError, match="Cannot evaluate: .*--holdout"):
         scores(run, holdout=3, max_new_tokens=9)
     write_jsonl(tmp_path / "rows.jsonl", rows[1:])
     with pytest.raises(UserError, match="Cannot evaluate: --dataset"):

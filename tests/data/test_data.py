@@ -582,9 +582,11 @@ def test_a_class_label_is_its_name_and_a_text_among_mixed_types_stays_text(load,
         ([{"question": "pear or tin?", "Options": ["tin", "pear"], "answer": 1}], "tin", "B"),
         ([{"question": "fruit?", "choices": {"label": ["A", "B"], "text": ["tin", "fig"]}, "answer": "B"}], "fig", "B"),
         ([{"question": "fruit?", "option_a": "tin", "option_b": "fig", "answer": "B"}], "fig", "B"),
+        ([{"question": "fruit?", "option1": "tin", "option2": "fig", "answer": "2"}], "fig", "2"),
+        ([{"question": "fruit?", "A": "tin", "B": "fig", "answer": "fig"}], "fig", "fig"),
         (f"{INPUTS}/letter_columns.csv", "7", "D"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_choices_that_the_model_would_not_see_are_refused_with_a_prompt_that_shows_them(load, rows, listed, gold):
     with pytest.raises(UserError, match="the row has choices") as refusal:

@@ -290,6 +290,7 @@ def test_a_failed_judge_leaves_each_functions_mean_and_share(light, data, capsys
     (row,), totals = metrics(run), [group["rewards"][0] for group in read_jsonl(run / "eval_rollouts.jsonl")]
     assert row["eval/reward/mean"] is None and row["eval/reward/unreliable/mean"] == -5
     assert set(totals) == {None, -4.65} and row["eval/reward/unreliable/scored"] == totals.count(-4.65) / 5
+    assert row["eval/rows"] == totals.count(-4.65)
     assert "may be a failure or mean another task" in capsys.readouterr().out
 
 

@@ -283,20 +283,26 @@ def test_nothing_that_people_share_has_a_local_path(light, model, data, tmp_path
     notes = {"name_or_path": str(home), "special_tokens_map_file": f"{home}/special_tokens_map.json"}
     (start / "tokenizer_config.json").write_text(json.dumps(read(start, "tokenizer_config.json") | notes))
     paths = {"model": start, "reference": start, "dataset": shutil.copy(data["text"], home), "output_dir": home / "run"}
-    flags = light("grpo", **{name: str(path) for name, path in paths.items()}, steps=1, resume=True)
+    flags = light("grpo", **{name: str(path) for name, path in paths.items()}, steps=1, resume=True, stop="//")
     train("grpo", **flags)
     run = train("grpo", **flags | {"steps": 2, "reward": function("odd")})
+    assert '"//"' in (run / "model/README.md").read_text()
     view.main(view.Args(run))
     for path in (run / "view.html", *(run / "model").iterdir()):
         assert b"secret" not in path.read_bytes() and bytes(ROOT) not in path.read_bytes(), path
 
 
-def test_an_adapter_names_its_base_if_that_is_missing_or_has_changed(light, model, start):
-    adapter = train("gpo", **light("gpo", model=str(start), lora_rank=2)) / "model"
+@pytest.mark.parametrize("options", [{}, {"load_in_4bit": True, "lora_rank": 2}], ids=str)
+def test_an_adapter_needs_the_base_that_it_was_trained_on(light, model, start, options):
+    adapter = train("gpo", **light("gpo", model=str(start), **{"lora_rank": 2} | options)) / "model"
+    assert policy_of(adapter, **options).base_fingerprint == read(adapter, "plainrl.json")["base_fingerprint"]
+    if options:
+        with pytest.raises(UserError, match="Pass --load-in-4bit --lora-rank 2"):
+            policy_of(adapter)
     assert read(adapter, "plainrl.json")["step"] == 2
     shutil.copy(Path(model("llama", 1), "model.safetensors"), start)
     with pytest.raises(UserError, match="was trained on other weights than .*start has now"):
-        policy_of(adapter)
+        policy_of(adapter, **options)
     shutil.rmtree(start)
     with pytest.raises(UserError, match="the base model .*start, which adapter_config.json of .* names: it is missing"):
         policy_of(adapter)

@@ -303,3 +303,19 @@ def test_a_value_that_the_rollouts_cannot_hold_is_refused_and_the_step_before_is
     with pytest.raises(UserError, match="logs_tuple_keys gave log_extra .* which JSON cannot hold"):
         train("grpo", **flags)
     assert steps_in(f"{flags['output_dir']}/checkpoints") == [3]
+
+
+def test_an_upgrade_that_reads_the_same_file_differently_resumes_with_a_warning(light, capsys):
+    flags = light("gpo", steps=1, resume=True)
+    stored = config(run := train("gpo", **flags))
+    stored["fingerprints"]["dataset"] = "other"
+    (run / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(UserError, match="Cannot resume: --dataset"):
+        train("gpo", **flags | {"steps": 2})
+    stored["versions"]["common"] = "earlier"
+    (run / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(UserError, match="Cannot resume: --dataset"):
+        train("gpo", **flags | {"steps": 2, "system_prompt": "other"})
+    for steps in (2, 3):
+        assert len(metrics(train("gpo", **flags | {"steps": steps}))) == steps
+    assert capsys.readouterr().out.count("reads the same data differently") == 1
