@@ -86,7 +86,7 @@ def anywhere(completions: list[str], answer: list[str], **_: Any) -> list[float]
 
 PRETRAIN = "-m examples.parity $start --seed $seed"
 # For each script, the rate of `parity-rates` whose worst seed ends highest. TRL's trainers get the same.
-PARITY_RATES = {"grpo": "5e-4", "rloo": "2e-4", "ppo": "3e-4", "gpo": "3e-4"}
+PARITY_RATES = {"grpo": "5e-4", "rloo": "2e-4", "ppo": "3e-4", "gpo": "5e-4"}
 PARITY = {name: parity(name, rate) for name, rate in PARITY_RATES.items()}
 PARITY |= {f"trl-{name}": parity(f"trl-{name}", PARITY_RATES[name]) for name in ("grpo", "rloo", "ppo")}
 PARITY["control"] = ["-m examples.parity $run/models/step-000040 --seed $seed --steps 1200", PARITY["grpo"][-1]]
