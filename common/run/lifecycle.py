@@ -128,8 +128,9 @@ class Run:
         done = state["step"]
         self._saved, self._saved_at, self._first = done, time.monotonic(), done + 1
         self._skipped = state.get("skipped", 0)  # how many of the latest steps had no finite gradient
-        self._sound = None if self._skipped else self._state(done) | {"journals": state["journals"]}
         FINITE_GRADIENTS.clear()
+        # The state after the last step that was not skipped, if this process has seen it.
+        self._sound = None if self._skipped else self._state(done) | {"journals": state["journals"]}
         HELD_OPEN.enter_context(interrupts.listening(announce=ranks.rank() == 0))
         HELD_OPEN.enter_context(register_optimizer_step_pre_hook(lambda *_: interrupts.forbid()))
         self._open(done, state)
