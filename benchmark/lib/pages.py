@@ -74,5 +74,5 @@ def write() -> None:
         header = ["Task", "Run", "Seeds", "Held out", f"Minus {script.upper()}, at the end", "over the whole curve"]
         publish(STORED, script, header, sum(rows, []))
         draw(shown, STORED / f"{script}.png")
-    headline = [replace(comparison("parity", script, script.upper())[0], limits=(0.4, 1.02)) for script in SCRIPTS[:3]]
-    draw(headline, STORED / "beside-trl.png")
+    headline = [comparison("parity", script, script.upper())[0] for script in SCRIPTS[:3]]
+    draw([replace(panel, lines=panel.lines[:2], limits=(0.4, 1.02)) for panel in headline], STORED / "beside-trl.png")

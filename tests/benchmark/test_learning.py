@@ -86,17 +86,17 @@ def test_a_sweep_goes_on_where_it_stopped_and_reuses_no_run_of_other_code_or_fla
 
 def test_a_users_folder_or_table_of_the_same_name_is_refused_and_kept(tmp_path):
     args = learning.Args(("parity:grpo",), seeds=1, results=tmp_path)
-    for path in tmp_path / "parity/grpo-20/metrics.jsonl", tmp_path / "parity.csv":
+    for path in tmp_path / "parity/grpo-30/metrics.jsonl", tmp_path / "parity.csv":
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
-        with pytest.raises(UserError, match="(grpo-20|parity.csv) exists"):
+        with pytest.raises(UserError, match="(grpo-30|parity.csv) exists"):
             learning.main(args)
         assert path.read_text() == "mine"
 
 
-@pytest.mark.parametrize("change", [{"code": "edited"}, {"flags": ["python grpo.py --seed 21"]}])
+@pytest.mark.parametrize("change", [{"code": "edited"}, {"flags": ["python grpo.py --seed 31"]}])
 def test_a_reprint_does_not_pool_seeds_of_other_code_or_flags(tmp_path, change):
-    runs = [run | change if run["name"] == "rloo 21" else run for run in read_jsonl(STORED / "learning/parity.jsonl")]
+    runs = [run | change if run["name"] == "rloo 31" else run for run in read_jsonl(STORED / "learning/parity.jsonl")]
     (tmp_path / "learning").mkdir()
     write_jsonl(tmp_path / "learning/parity.jsonl", runs)
     with pytest.raises(UserError, match="differ in their code or flags"):
