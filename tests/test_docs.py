@@ -54,7 +54,8 @@ def test_every_flag_in_the_docs_exists():
         ),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
-    known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in fields if field.type is bool}
+    switches = [field for field in fields if isinstance(field.default, bool)]
+    known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in switches}
     known = {flag.replace("_", "-") for flag in known} | set(re.findall(r"--[\w-]+", get_args_parser().format_help()))
     known |= set(re.findall(r"--[\w-]+", check.PARSER.format_help() + sweep.PARSER.format_help()))
     known |= {
@@ -74,7 +75,7 @@ def test_links_lead_somewhere():
             assert (path.parent / target).exists(), (path, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.M)
-                assert anchor in [re.sub("[.,`]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in [re.sub("[.,`'?]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(("script", "words"), COMMANDS, ids=lambda value: str(value)[:40])
@@ -84,7 +85,8 @@ def test_commands_parse_and_those_on_the_examples_run(model, tmp_path, monkeypat
     if any(word.startswith("examples/") for word in words) and "runs/box" not in words:  # which has its own test
         monkeypatch.chdir(ROOT)
         module.main(dataclasses.replace(args, model=model(), steps=1, eval_prompts=4, output_dir=str(tmp_path)))
-        assert {f"reward/{spec.split(':')[-1]}/mean" for spec in args.reward} <= metrics(tmp_path)[-1].keys()
+        rewards = {f"reward/{spec.split(':')[-1]}/mean" for spec in getattr(args, "reward", ())}
+        assert {"loss", *rewards} <= metrics(tmp_path)[-1].keys()
 
 
 @pytest.mark.parametrize(("script", "words"), list(commands(PAGES[ROOT / "docs/gsm8k.md"]))[:2], ids=["grpo", "ppo"])

@@ -158,7 +158,7 @@ class Logs:
         for name, value in known.items():
             self.board.add_scalar(name, value, step, new_style=True)
         for tag, text in texts.items():
-            self.board.add_text(f"data/{tag}" if self.offline else tag, text, step)
+            self.board.add_text(tag, text, step)
         self.board.flush()
         if self.tracker:
             self.tracker.log({"step": step} | known)

@@ -82,7 +82,7 @@ def test_the_run_folder(light, data, script):
     assert rows[2]["time/step"] >= phases / 2 > 0  # the step holds its phases, each counted once
     glossary = (ROOT / "docs/metrics.md").read_text()
     for name in {name for row in rows for name in row}:
-        name = re.sub(r"@\d+", "@K", name)
+        name = re.sub(r"@\d+", "@K", name).replace("varied/scored", "NAME/scored")
         assert f"`{re.sub(r'^eval/|/(varied/)?(mean|min|max)$', '', name)}" in glossary or f"`{name}`" in glossary, name
     config = json.loads((folder / "config.json").read_text())
     assert (config["steps"], config["world_size"], config["versions"]["torch"]) == (3, 1, torch.__version__)
@@ -111,7 +111,8 @@ def test_the_entropy_is_exact_and_covers_groups_of_equal_rewards(small, script):
 @pytest.mark.parametrize("script", ONLINE)
 def test_the_ratio_is_one_until_the_policy_moves(light, script):
     """With two epochs, the old log-probabilities come from a pass of their own."""
-    still, moved = (metrics(train(script, **light(script, steps=1, epochs=2, learning_rate=x)))[0] for x in (0.0, 3e-3))
+    options = {"steps": 1, "epochs": 2, "warmup_steps": 0}
+    still, moved = (metrics(train(script, **light(script, **options, learning_rate=x)))[0] for x in (0.0, 3e-3))
     assert (still["ratio"], still["clip_fraction"]) == (pytest.approx(1, abs=1e-4), 0)
     assert abs(moved["ratio"] - 1) > 1e-3 and moved["clip_fraction"] > 0
 
