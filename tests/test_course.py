@@ -37,7 +37,7 @@ def test_every_command_runs_briefly_and_gives_the_figures_that_the_results_name(
 def test_the_outcomes_held_on_every_stored_seed_except_where_the_course_says_otherwise(monkeypatch):
     tables = []
     monkeypatch.setattr(course, "publish", lambda _, name, *table: tables.append(markdown(*table)))
-    with pytest.raises(SystemExit, match=r"did not always hold:\nExercise 6, A: .*\nExercise 6, B: .*$"):
+    with pytest.raises(SystemExit, match=r"did not always hold:\nExercise 6, A: .*$"):
         course.main(course.Args(results=STORED, reprint=True))
     assert f"<!-- table: course -->\n{tables[0]}<!-- end -->" in (ROOT / "docs/benchmarks.md").read_text()
     course.main(course.Args(results=STORED, reprint=True, seeds=1))  # no exit where everything holds
