@@ -319,3 +319,16 @@ def test_an_upgrade_that_reads_the_same_file_differently_resumes_with_a_warning(
     for steps in (2, 3):
         assert len(metrics(train("gpo", **flags | {"steps": steps}))) == steps
     assert capsys.readouterr().out.count("reads the same data differently") == 1
+
+
+def test_a_run_goes_on_with_rewritten_rows_after_the_changelogs_step(light, data, tmp_path):
+    rows = read_jsonl(data["text"])
+    flags = light("grpo", dataset=write_jsonl(tmp_path / "rows.jsonl", rows), steps=1, resume=True)
+    stored = config(run := train("grpo", **flags))
+    write_jsonl(tmp_path / "rows.jsonl", [row | {"prompt": f"q: {row['prompt']}"} for row in rows])
+    with pytest.raises(UserError, match="Cannot resume: --dataset"):
+        train("grpo", **flags | {"steps": 2})
+    del stored["fingerprints"]["dataset"]
+    (run / "config.json").write_text(json.dumps(stored))
+    assert [row["step"] for row in metrics(train("grpo", **flags | {"steps": 2}))] == [1, 2]
+    assert "dataset" in config(run)["fingerprints"]
