@@ -25,9 +25,9 @@ from common.flags import spelled
 from common.run.metrics import now
 
 # The flags that reach TRL. Any other must keep its default.
-SHARED = """model chat_template dataset prompt answer_column reward reward_weights conversational output_dir
-    steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high micro_batch
-    learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts export_every"""
+SHARED = """model chat_template dataset prompt system_prompt answer_column reward reward_weights conversational
+    output_dir steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high
+    micro_batch learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts export_every"""
 GROUPED = "minibatches top_k top_p continuous_batching only_sample pass_positions"
 TRANSLATED = {
     "grpo": f"{SHARED} {GROUPED} loss_type scale_rewards cispo_cap mask_truncated".split(),
@@ -168,7 +168,10 @@ def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) ->
             use_bias_correction_kl=False,
         )
     contents = [prompt.content for prompts in recorder.prompts for prompt in prompts]
-    rows = Dataset.from_dict({"prompt": [as_messages(x) if recorder.task.tokenizer.templated else x for x in contents]})
+    if recorder.task.tokenizer.templated:
+        system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+        contents = [[*system, *as_messages(content)] for content in contents]
+    rows = Dataset.from_dict({"prompt": contents})
     trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, callbacks=[recorder])
     if args.pass_positions:
         for model in filter(None, (trainer.model, trainer.ref_model)):

@@ -1,10 +1,11 @@
-"""The learning experiments. Each arm is the commands that a person would type after `python`.
+"""The learning experiments. Each arm is the commands that a person would type after `python`, or `patch`.
 
 $seed is the seed, $run is the run's folder, and $start is the folder that `setup` fills for that seed.
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 SCRIPTS = ("grpo", "rloo", "ppo", "gpo")
@@ -16,9 +17,12 @@ class Experiment:
     arms: dict[str, list[str]]
     metrics: dict[str, str]  # with their labels; a rerun is judged by the first
     seeds: range = range(1)  # where there are several, they start at 10 or 30, since settings were chosen on lower ones
-    setup: str = ""
-    also_against: str = ""  # a second x axis for the first metric
+    setup: Sequence[str] = ()
     also_kept: tuple[str, ...] = ("reward/mean", "entropy", "eval/reward/stderr")  # stored, but not shown
+    more_seeds: dict[str, range] = field(default_factory=dict)  # for arms that have more than the others
+
+    def seeds_of(self, arm: str) -> range:
+        return self.more_seeds.get(arm, self.seeds)
 
 
 def arm(name: str, task: str, groups: str, training: str, evaluation: str) -> list[str]:
@@ -53,26 +57,51 @@ def parity(name: str, rate: str) -> list[str]:
     return commands
 
 
-def sentiment(name: str, more: str = "") -> list[str]:
-    # GRPO and GPO divide their rewards by the std, so they need a larger KL weight for a like pull.
-    kl_coef = 0.1 if name in ("grpo", "gpo") else 0.04
-    return arm(
-        name,
-        "--model distilbert/distilgpt2 --dataset sentiment",
-        f"--group-size 4 {more}",
-        f"--steps 12 --prompts-per-step 8 --learning-rate 5e-5 --kl-coef {kl_coef} --export-every 4",
-        "--reference distilbert/distilgpt2 --judge openai-community/gpt2",
-    )
+GYM_MODEL = "--model $start/sft/model --system-prompt Solve."
+GYM_REWARD = "--reward examples/gym.py:exact examples/gym.py:constant --reward-weights 1 0 --max-new-tokens 20"
+GYM_TASK = f"{GYM_MODEL} --dataset $start/train.jsonl {GYM_REWARD}"
+GYM_TESTS = "--eval-dataset $start/test.jsonl $start/harder.jsonl --eval-greedy"
+FINE_TUNING = "gpo.py --loss-type sft --system-prompt Solve. --steps 8 --learning-rate 1e-4 --seed $seed"
 
 
-def arithmetic(name: str, rate: str, export_every: int = 3) -> list[str]:
-    return arm(
-        name,
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --dataset arithmetic",
-        "--group-size 8 --micro-batch 16" if name == "trl-grpo" else "--group-size 8",
-        f"--steps 9 --prompts-per-step 8 --learning-rate {rate} --kl-coef 0 --export-every {export_every}",
-        "",
-    )
+def gym_setup(task: str) -> list[str]:
+    fine_tuning = f"{FINE_TUNING} --dataset $start/demonstrations.jsonl --output-dir $start/sft"
+    return [f"-m examples.gym $start --task {task} --seed $seed", fine_tuning]
+
+
+def gym(name: str, rate: str, steps: int = 80, tests: str = GYM_TESTS) -> list[str]:
+    """Every arm makes one update from each 8 prompts x 8 completions, and has no KL term."""
+    training = f"--steps {steps} --learning-rate {rate} --lr-schedule linear --kl-coef 0"
+    every = 20 if tests == GYM_TESTS else 0
+    if name in ("grpo", "rloo", "ppo"):  # a greedy score is the same from any program, so these need no exports
+        return alone(f"{name}.py {GYM_TASK} {training} --epochs 1 {tests} --eval-every {every}")
+    score = f"-m benchmark.evaluate {GYM_TASK} {tests} --eval-prompts None --seed $seed --output-dir $run"
+    training += f" --export-every {every}"
+    if name == "trl-grpo":
+        return [*alone(f"-m benchmark.trl_peer --script grpo {GYM_TASK} {training} --micro-batch 16"), score]
+    if name == "sft":  # on the gold answers of the training prompts
+        return [*alone(f"gpo.py --loss-type sft {GYM_MODEL} --dataset $start/train.jsonl {training}"), score]
+    samples = f"--eval-dataset $start/train.jsonl --eval-prompts {8 * steps} --eval-samples 8 --save-rollouts"
+    return [
+        f"grpo.py --steps 0 {GYM_MODEL} {GYM_REWARD} {samples} --seed $seed --output-dir $run/samples",
+        *alone(f"gpo.py {GYM_MODEL} --dataset $run/samples/eval_rollouts.jsonl {training}"),
+        score,
+    ]
+
+
+def screen(task: str) -> list[str]:
+    """A short run from a task's own start, scored with several samples."""
+    tests = "--eval-dataset $start/test.jsonl --eval-prompts 100 --eval-samples 8 --also-greedy"
+    training = "--steps 30 --learning-rate 3e-5 --lr-schedule linear"
+    commands = [*alone(f"grpo.py {GYM_TASK} {training}"), *alone(f"-m benchmark.evaluate {GYM_TASK} {tests}")]
+    return [command.replace("$start", "$run/start") for command in (*gym_setup(task), *commands)]
+
+
+def countdown() -> list[str]:
+    rewards = "countdown examples/countdown.py:always_add examples/countdown.py:only_adds --reward-weights 1 0 0"
+    task = f"{GYM_MODEL} --dataset $start/train.jsonl --reward {rewards} --max-new-tokens 14"
+    training = "--steps 40 --group-size 16 --learning-rate 3e-5 --eval-dataset $start/test.jsonl --eval-every 0"
+    return alone(f"grpo.py {task} {training}")
 
 
 def alone(command: str) -> list[str]:
@@ -93,8 +122,9 @@ PARITY["control"] = ["-m examples.parity $run/models/step-000040 --seed $seed --
 PARITY["gpo-by-length"] = [command.replace("gpo.py", "gpo.py --divide-by-length") for command in PARITY["gpo"]]
 PARITY["ppo-as-trl"] = [command.replace("ppo.py", "ppo.py --max-grad-norm 0") for command in PARITY["ppo"]]
 PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy"}
-# For each script, the rate of `arithmetic-rates` that ends highest.
-ARITHMETIC_RATES = {"grpo": "3e-5", "rloo": "1e-5", "ppo": "1e-5", "gpo": "1e-5"}
+GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_sum")
+# For each script, the rate of `gym-rates` that ends highest.
+GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "3e-5"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
     --steps 20 --group-size 4 --learning-rate 1e-4"""
@@ -114,30 +144,36 @@ EXPERIMENTS = {
             "eval/reply_kl": "KL per completion",
         },
         seeds=range(30, 40),
-        setup=PRETRAIN,
+        setup=[PRETRAIN],
     ),
     "parity-rates": Experiment(
         {f"{name}-{rate}": parity(name, rate) for name in SCRIPTS for rate in ("2e-4", "3e-4", "5e-4")},
         PARITY_METRICS,
         seeds=range(4, 10),
-        setup=PRETRAIN,
+        setup=[PRETRAIN],
     ),
-    "sentiment": Experiment(
-        {name: sentiment(name) for name in (*SCRIPTS, "trl-rloo", "trl-ppo")}
-        | {"trl-rloo-corrected": sentiment("trl-rloo", "--pass-positions")},
-        {REWARD: "Positive probability", "eval/reply_kl": "KL per completion"}
-        | {"eval/perplexity": "GPT-2's perplexity", "eval/distinct_pairs": "Distinct word pairs"},
-        seeds=range(10, 13),
-        also_against="eval/reply_kl",
+    "gym-screen": Experiment(
+        {task: screen(task) for task in GYM_TASKS},
+        {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy", "eval/mixed": "Mixed prompts"}
+        | {"eval/reward/constant/mean": "Best constant answer"},
     ),
-    "arithmetic": Experiment(
-        {name: arithmetic(name, ARITHMETIC_RATES[name.removeprefix("trl-")]) for name in (*SCRIPTS, "trl-grpo")},
-        {REWARD: "Accuracy", "eval/length/mean": "Tokens in a completion"},
-        seeds=range(10, 13),
+    "gym-rates": Experiment(
+        {
+            f"{name}-{rate}": gym(name, rate, 24, "--eval-dataset $start/test.jsonl --eval-greedy")
+            for name in SCRIPTS
+            for rate in ("1e-5", "3e-5", "1e-4")
+        },
+        {REWARD: "Greedy accuracy"},
+        setup=gym_setup(GYM_TASKS[0]),
     ),
-    "arithmetic-rates": Experiment(
-        {f"{name}-{rate}": arithmetic(name, rate, 0) for name in SCRIPTS for rate in ("1e-5", "3e-5", "1e-4")},
-        {REWARD: "Accuracy"},
+    "countdown": Experiment(
+        {"grpo": countdown()},
+        {REWARD: "Sampled accuracy", "eval/reward/always_add/mean": "Always adding"}
+        | {"eval/reward/only_adds/mean": "Completions that only add", "constant_groups": "Constant groups"},
+        setup=[
+            "-m examples.countdown $start --seed $seed",
+            f"{FINE_TUNING} --dataset $start/demonstrations.jsonl --output-dir $start/sft",
+        ],
     ),
     "defaults": Experiment(
         {name: alone(f"{name}.py") for name in SCRIPTS}, {REWARD: "Reward", "eval/truncated": "Truncated"}
@@ -147,6 +183,6 @@ EXPERIMENTS = {
         {"eval/reward/answer/mean": "`answer`", "eval/reward/anywhere/mean": "Anywhere", "eval/truncated": "Truncated"},
     ),
     "encoder-decoder": Experiment({"ppo": alone(ENCODER_DECODER)}, {REWARD: "Positive probability"}),
-    "images": Experiment({"grpo": alone(IMAGES)}, {REWARD: "Accuracy"}, setup="examples/pictures.py $start"),
+    "images": Experiment({"grpo": alone(IMAGES)}, {REWARD: "Accuracy"}, setup=["examples/pictures.py $start"]),
     "teacher": Experiment({"grpo": alone(TEACHER)}, {"eval/teacher_kl": "KL to the teacher, per token"}),
 }

@@ -19,7 +19,8 @@ def literal(commands: Sequence[str], folder: Path, arm: str, seed: int) -> list[
     """The commands as they can be typed in the project's root."""
     run, start = (os.path.relpath(folder / f"{name}-{seed}", ROOT) for name in (arm, "start"))
     values = {"seed": seed, "run": shlex.quote(run), "start": shlex.quote(start)}
-    return [shlex.join(["python", *shlex.split(Template(x).substitute(values))]) for x in commands if x]
+    lines = [shlex.join(shlex.split(Template(command).substitute(values))) for command in commands]
+    return [line if line.startswith("patch ") else f"python {line}" for line in lines]
 
 
 def _figures(experiment: Experiment, folder: Path) -> Row:
@@ -40,7 +41,7 @@ def make_missing(
     at_start["machine"]["threads"] = 1
 
     def made_by(arm: str, seed: int) -> Row:
-        return at_start | {"flags": literal([experiment.setup, *experiment.arms[arm]], folder, arm, seed)}
+        return at_start | {"flags": literal([*experiment.setup, *experiment.arms[arm]], folder, arm, seed)}
 
     def job(arm: str, seed: int, commands: Sequence[str]) -> Job:
         return Job(f"{arm} {seed}", literal(commands, folder, arm, seed), folder / f"{arm}-{seed}", directory=ROOT)
@@ -49,7 +50,7 @@ def make_missing(
     missing = {name: run for name, run in wanted.items() if not results.has(name, made_by(*run))}
     runs = [job(arm, seed, experiment.arms[arm]) for arm, seed in missing.values()]
     unstarted = sorted({seed for _, seed in missing.values()}) if experiment.setup else []
-    starts = [job("start", seed, [experiment.setup]) for seed in unstarted]
+    starts = [job("start", seed, experiment.setup) for seed in unstarted]
     for action in (require_scratch, new_scratch):  # so that a refusal deletes nothing
         for each in (*starts, *runs):
             action(each.folder)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,17 +21,20 @@ from common.errors import UserError
 @dataclass(frozen=True)
 class Job:
     name: str
-    commands: Sequence[str]  # each starts with `python`
+    commands: Sequence[str]  # each starts with `python`, or with another program
     folder: Path  # it exists, and gets a log for each command
     threads: int = 1
     directory: Path = Path()  # where the commands are typed
     before: Callable[[], None] | None = None  # it may refuse the job
 
 
-def _python(words: list[str], directory: Path, threads: int) -> float:
+def _run(words: list[str], directory: Path, threads: int) -> float:
     os.chdir(directory)
     torch.set_num_threads(threads)
-    as_main(words)
+    if words[0] == "python":
+        as_main(words[1:])
+    else:
+        subprocess.run(words, check=True)
     return time.process_time()
 
 
@@ -41,7 +45,7 @@ def execute(job: Job) -> float:
     seconds = 0.0
     for number, command in enumerate(job.commands):
         log = job.folder.resolve() / f"command-{number}.log"
-        ended = fork(partial(_python, shlex.split(command)[1:], job.directory, job.threads), log=log)
+        ended = fork(partial(_run, shlex.split(command), job.directory, job.threads), log=log)
         if ended.returncode:
             raise UserError(f"{command}\nfailed with status {ended.returncode}. {log} ends:\n{ended.stdout[-1500:]}")
         seconds += ended.value or 0

@@ -105,4 +105,4 @@ def experiment(name: str) -> Experiment:
         else:
             arms[arm] = [f"{measure} --arm {arm} --start $start"]
     setup = f"-m benchmark.claims.shared.start {name} $start --seed $seed"
-    return Experiment(arms, claim.metrics, claim.seeds, setup, also_kept=())
+    return Experiment(arms, claim.metrics, claim.seeds, [setup], also_kept=())
