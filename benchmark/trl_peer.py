@@ -27,8 +27,9 @@ from common.run.metrics import now
 # The flags that reach TRL. Any other must keep its default.
 SHARED = """model chat_template dataset prompt system_prompt answer_column reward reward_weights conversational
     output_dir steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high
-    micro_batch learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts export_every"""
-GROUPED = "minibatches top_k top_p continuous_batching only_sample pass_positions"
+    micro_batch learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts
+    export_every"""
+GROUPED = "minibatches top_k top_p continuous_batching only_sample pass_positions lora_rank"
 TRANSLATED = {
     "grpo": f"{SHARED} {GROUPED} loss_type scale_rewards cispo_cap mask_truncated".split(),
     "rloo": f"{SHARED} {GROUPED} normalize_advantages".split(),
@@ -172,7 +173,15 @@ def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) ->
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
         contents = [[*system, *as_messages(content)] for content in contents]
     rows = Dataset.from_dict({"prompt": contents})
-    trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, callbacks=[recorder])
+    options: Row = {"callbacks": [recorder]}
+    if args.lora_rank:
+        from peft import LoraConfig
+
+        rank = args.lora_rank
+        options["peft_config"] = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+    trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, **options)
     if args.pass_positions:
         for model in filter(None, (trainer.model, trainer.ref_model)):
             model.base_model.register_forward_pre_hook(add_positions, with_kwargs=True)

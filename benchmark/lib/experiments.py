@@ -104,6 +104,38 @@ def countdown() -> list[str]:
     return alone(f"grpo.py {task} {training}")
 
 
+BETA = 0.1
+FRONTIER_MODEL = "distilbert/distilgpt2"
+FRONTIER_TASK = (
+    f"--model {FRONTIER_MODEL} --dataset sentiment --reward examples/sentiment.py:positive --max-new-tokens 12"
+)
+DPO = "patch --output $run/dpo.py gpo.py examples/recipes/dpo.diff"
+
+
+def frontier(program: str, flags: str, steps: int = 40, offline: bool = False) -> list[str]:
+    """Train on `steps` x 64 completions, and score the result. An offline program gets them from the starting model."""
+    sizes = f"--steps {steps} --prompts-per-step 8 --eval-prompts 1"
+    training = f"{sizes} --lora-rank 4 --lr-schedule linear --export-every {steps} {flags}"
+    scoring = f"--reference {FRONTIER_MODEL} --eval-prompts None --eval-samples 8"
+    score = alone(f"-m benchmark.evaluate {FRONTIER_TASK} {scoring}")
+    if not offline:
+        return [*alone(f"{program} {FRONTIER_TASK} --group-size 8 --epochs 1 --kl-coef {BETA} {training}"), *score]
+    # This run only samples. --mask-truncated spares it most backward passes.
+    saving = "--lora-rank 4 --learning-rate 0 --mask-truncated --save-rollouts --seed $seed --output-dir $run/samples"
+    return [
+        f"grpo.py {FRONTIER_TASK} --group-size 8 {sizes} {saving}",
+        *alone(f"{program} --model {FRONTIER_MODEL} --dataset $run/samples/rollouts.jsonl {training}"),
+        *score,
+    ]
+
+
+def frontier_arm(name: str, rate: str, steps: int = 40) -> list[str]:
+    if name == "dpo":
+        return [DPO, *frontier("$run/dpo.py", f"--beta {BETA} --learning-rate {rate}", steps, offline=True)]
+    program = "-m benchmark.trl_peer --script rloo --pass-positions" if name == "trl-rloo" else f"{name}.py"
+    return frontier(program, f"--learning-rate {rate}", steps)
+
+
 def alone(command: str) -> list[str]:
     return [f"{command} --seed $seed --output-dir $run"]
 
@@ -125,6 +157,8 @@ PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accu
 GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_sum")
 # For each script, the rate of `gym-rates` that ends highest.
 GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "3e-5"}
+FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}  # the same, by `frontier-rates`
+FRONTIER_METRICS = {REWARD: "Reward", "eval/reply_kl": "KL per completion"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
     --steps 20 --group-size 4 --learning-rate 1e-4"""
@@ -174,6 +208,10 @@ EXPERIMENTS = {
             "-m examples.countdown $start --seed $seed",
             f"{FINE_TUNING} --dataset $start/demonstrations.jsonl --output-dir $start/sft",
         ],
+    ),
+    "frontier-rates": Experiment(
+        {f"{name}-{rate}": frontier_arm(name, rate, 20) for name in FRONTIER_RATES for rate in ("1e-3", "3e-3")},
+        FRONTIER_METRICS,
     ),
     "defaults": Experiment(
         {name: alone(f"{name}.py") for name in SCRIPTS}, {REWARD: "Reward", "eval/truncated": "Truncated"}
