@@ -11,11 +11,14 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 ONE_CPU_THREAD := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 PYTEST := $(RUN) -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo parity course reproduce test quick lint
+.PHONY: demo gym parity course reproduce test quick lint
 
 # For one process, python does what torchrun does, and does not need the machine's host name to resolve.
 demo: $(STAMPS)/core.stamp
 	$(RUN) grpo.py
+
+gym: $(STAMPS)/gym.stamp
+	$(RUN) -m benchmark.gym
 
 parity: $(STAMPS)/core.stamp
 	$(ONE_CPU_THREAD) $(RUN) -m examples.parity runs/parity-start
@@ -51,6 +54,10 @@ endif
 	$(RUN) -m pip install "$(TORCH)"
 	$(RUN) -m pip install -e .
 	@mkdir -p $(STAMPS) && touch $@
+
+$(STAMPS)/gym.stamp: $(STAMPS)/core.stamp
+	$(RUN) -m pip install -e ".[reasoning-gym]"
+	@touch $@
 
 $(STAMPS)/plot.stamp: $(STAMPS)/core.stamp
 	$(RUN) -m pip install -e ".[plot]"

@@ -46,8 +46,8 @@ def allowed(stored: Sequence[Curves], metric: str, seeds: int) -> tuple[float, f
     known = gains(stored, metric)
     low, high = prediction_interval(known, seeds, FALSE_ALARMS)
     # Few seeds give a wide interval. If all of them gained far more than an evaluation's noise, a rerun must gain too.
-    steps, noise = aligned(stored, "eval/reward/stderr")
-    if metric == "eval/reward/mean" and steps and known.min() > 5 * noise.max():
+    steps, noise = aligned(stored, metric.partition("reward/")[0] + "reward/stderr")
+    if steps and known.min() > 5 * noise.max():
         low = max(low, 2 * noise.max())
     return low, high
 
@@ -59,7 +59,7 @@ def verdict(gain: float, stored_gain: float, low: float, high: float) -> str:
     return TOO_FEW if low <= stored_gain / 2 <= high else "agrees"
 
 
-def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int]) -> bool:
+def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int] | None) -> bool:
     """Make the runs, and report them beside the stored ones. Returns whether they agree."""
     experiment, storing = EXPERIMENTS[name], args.results.resolve() == STORED.resolve()
     results = Results(args.results / "learning", name)
@@ -72,7 +72,7 @@ def rerun(args: Args, name: str, arms: Sequence[str], seeds: Sequence[int]) -> b
     lines, verdicts, metric = [], [], next(iter(experiment.metrics))
     for arm in arms:
         stored = pages.stored_line(name, arm)
-        yours = pages.line_of(name, arm, results.curves(arm, seeds)).runs
+        yours = pages.line_of(name, arm, results.curves(arm, seeds or experiment.seeds_of(arm))).runs
         lines += [stored] if stored.runs else []
         lines.append(Line(f"{stored.label}, yours", yours, stored.colour, "o:"))
         if stored.runs and len(aligned(yours, metric)[0]) > 1:
@@ -101,8 +101,8 @@ def main(args: Args) -> None:
         chosen.setdefault(name, {}).update(dict.fromkeys([arm] if arm else arms))
     agree = True
     for name, wanted in chosen.items():
-        own = EXPERIMENTS[name].seeds
-        seeds = sorted(set(args.only_seeds)) or range(own.start, own.start + (args.seeds or len(own)))
+        first = EXPERIMENTS[name].seeds.start
+        seeds = sorted(set(args.only_seeds)) or (range(first, first + args.seeds) if args.seeds else None)
         agree &= rerun(args, name, [*wanted], seeds)
     if args.results.resolve() == STORED.resolve():
         pages.write()

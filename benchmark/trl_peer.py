@@ -199,6 +199,7 @@ def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) ->
 
 
 def main(script: str, args: Any) -> None:
+    torch.manual_seed(args.seed)  # TRL makes an adapter before it sets its seed
     recorder = Recorder(script, args)
     if script == "ppo":
         trainer = trl_ppo.trainer(args, recorder, training_settings(args, recorder))

@@ -94,7 +94,8 @@ def change(runs: Sequence[Curves], metric: str) -> str:
     if not steps:
         return ""
     digits = 1 if abs(values).max() >= 2 else 3
-    start = f"{values[:, 0].mean():z.{digits}f} → " if steps[1:] and abs(values[:, 0]).max() > 5e-4 else ""
+    changes = (values != values[:, :1]).any()
+    start = f"{values[:, 0].mean():z.{digits}f} → " if changes and abs(values[:, 0]).max() > 5e-4 else ""
     return start + with_margin(values[:, -1], digits)
 
 

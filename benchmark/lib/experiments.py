@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SCRIPTS = ("grpo", "rloo", "ppo", "gpo")
-REWARD = "eval/reward/mean"
+REWARD, KL = "eval/reward/mean", "eval/reply_kl"
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ def parity(name: str, rate: str) -> list[str]:
 
 
 GYM_MODEL = "--model $start/sft/model --system-prompt Solve."
+GYM_UNTRAINED = "--model HuggingFaceTB/SmolLM2-135M-Instruct --system-prompt Solve."
 GYM_REWARD = "--reward examples/gym.py:exact examples/gym.py:constant --reward-weights 1 0 --max-new-tokens 20"
 GYM_TASK = f"{GYM_MODEL} --dataset $start/train.jsonl {GYM_REWARD}"
 GYM_TESTS = "--eval-dataset $start/test.jsonl $start/harder.jsonl --eval-greedy"
@@ -89,6 +90,12 @@ def gym(name: str, rate: str, steps: int = 80, tests: str = GYM_TESTS) -> list[s
     ]
 
 
+def gym_report(model: str) -> list[str]:
+    """The shares of prompts that are always solved, never solved and mixed."""
+    tests = "--eval-dataset $start/test.jsonl --eval-prompts 32 --eval-samples 8"
+    return alone(f"grpo.py --steps 0 {model} {GYM_REWARD} {tests}")
+
+
 def screen(task: str) -> list[str]:
     """A short run from a task's own start, scored with several samples."""
     tests = "--eval-dataset $start/test.jsonl --eval-prompts 100 --eval-samples 8 --also-greedy"
@@ -104,12 +111,12 @@ def countdown() -> list[str]:
     return alone(f"grpo.py {task} {training}")
 
 
-BETA = 0.1
+BETA, START_SAMPLES = 0.1, 64  # the KL weight, and the samples for each prompt and seed that give the optimum
 FRONTIER_MODEL = "distilbert/distilgpt2"
 FRONTIER_TASK = (
     f"--model {FRONTIER_MODEL} --dataset sentiment --reward examples/sentiment.py:positive --max-new-tokens 12"
 )
-DPO = "patch --output $run/dpo.py gpo.py examples/recipes/dpo.diff"
+DPO = "patch --output $run.py gpo.py examples/recipes/dpo.diff"
 
 
 def frontier(program: str, flags: str, steps: int = 40, offline: bool = False) -> list[str]:
@@ -131,7 +138,7 @@ def frontier(program: str, flags: str, steps: int = 40, offline: bool = False) -
 
 def frontier_arm(name: str, rate: str, steps: int = 40) -> list[str]:
     if name == "dpo":
-        return [DPO, *frontier("$run/dpo.py", f"--beta {BETA} --learning-rate {rate}", steps, offline=True)]
+        return [DPO, *frontier("$run.py", f"--beta {BETA} --learning-rate {rate}", steps, offline=True)]
     program = "-m benchmark.trl_peer --script rloo --pass-positions" if name == "trl-rloo" else f"{name}.py"
     return frontier(program, f"--learning-rate {rate}", steps)
 
@@ -158,7 +165,7 @@ GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_
 # For each script, the rate of `gym-rates` that ends highest.
 GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "3e-5"}
 FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}  # the same, by `frontier-rates`
-FRONTIER_METRICS = {REWARD: "Reward", "eval/reply_kl": "KL per completion"}
+FRONTIER_METRICS = {REWARD: "Reward", KL: "KL per completion"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
     --steps 20 --group-size 4 --learning-rate 1e-4"""
@@ -175,7 +182,7 @@ EXPERIMENTS = {
         | {
             "eval/length/mean": "Tokens in a completion",
             "eval/entropy": "Entropy per token",
-            "eval/reply_kl": "KL per completion",
+            KL: "KL per completion",
         },
         seeds=range(30, 40),
         setup=[PRETRAIN],
@@ -185,6 +192,16 @@ EXPERIMENTS = {
         PARITY_METRICS,
         seeds=range(4, 10),
         setup=[PRETRAIN],
+    ),
+    "gym": Experiment(
+        {"untrained": alone(f"grpo.py --steps 0 {GYM_UNTRAINED} {GYM_REWARD} {GYM_TESTS}")}
+        | {name: gym(name, GYM_RATES[name.removeprefix("trl-")]) for name in (*SCRIPTS, "trl-grpo")}
+        | {"trl-grpo-short": gym("trl-grpo", GYM_RATES["grpo"], steps=20), "sft": gym("sft", "3e-5", steps=160)},
+        {"eval/test/reward/exact/mean": "Held out", "eval/harder/reward/exact/mean": "Harder", "minutes": "Minutes"},
+        seeds=range(10, 13),
+        setup=gym_setup(GYM_TASKS[0]),
+        also_kept=("eval/test/reward/constant/mean", "eval/harder/reward/constant/mean", "eval/test/reward/stderr"),
+        more_seeds={"grpo": range(10, 15)},
     ),
     "gym-screen": Experiment(
         {task: screen(task) for task in GYM_TASKS},
@@ -208,6 +225,16 @@ EXPERIMENTS = {
             "-m examples.countdown $start --seed $seed",
             f"{FINE_TUNING} --dataset $start/demonstrations.jsonl --output-dir $start/sft",
         ],
+    ),
+    "frontier": Experiment(
+        {"start": alone(f"grpo.py --steps 0 {FRONTIER_TASK} --eval-samples {START_SAMPLES} --save-rollouts")}
+        | {
+            name: frontier_arm(name, FRONTIER_RATES[name.removeprefix("trl-")])
+            for name in (*FRONTIER_RATES, "trl-rloo")
+        },
+        FRONTIER_METRICS,
+        seeds=range(10, 13),
+        also_kept=("reward/mean", "eval/reward/stderr", "success_rate"),
     ),
     "frontier-rates": Experiment(
         {f"{name}-{rate}": frontier_arm(name, rate, 20) for name in FRONTIER_RATES for rate in ("1e-3", "3e-3")},

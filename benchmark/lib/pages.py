@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmark.lib.charts import Line, Panel, change, draw, table
+from benchmark.lib import frontier
+from benchmark.lib.charts import Line, Panel, draw, table
 from benchmark.lib.curves import Curves, aligned
 from benchmark.lib.experiments import EXPERIMENTS, REWARD, SCRIPTS
 from benchmark.lib.files import STORED
@@ -13,21 +14,30 @@ from benchmark.lib.store import Results, publish
 COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7"}
 COLOURS |= {"dr_grpo": "#56b4e9", "dapo": "#e69f00", "maxrl": "#6a3d9a", "dpo": "#6a3d9a", "exact": "black"}
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # for arms that are not algorithms
-VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping"}
-TASKS = ("parity", "sentiment", "arithmetic")  # those that have all four scripts, and a peer
+VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping", "short": "fewer steps"}
+# An arm, and the arm to subtract from it.
+PAIRS = {
+    "parity": {"trl-grpo": "grpo", "trl-rloo": "rloo", "trl-ppo": "ppo", "ppo-as-trl": "ppo", "gpo-by-length": "gpo"},
+    "gym": dict.fromkeys(("trl-grpo", "trl-grpo-short", "rloo", "ppo", "gpo", "sft"), "grpo"),
+}
 
 
 def stored_line(experiment: str, arm: str) -> Line:
-    runs = Results(STORED / "learning", experiment).runs
-    curves = [runs[name]["curves"] for seed in EXPERIMENTS[experiment].seeds if (name := f"{arm} {seed}") in runs]
-    return line_of(experiment, arm, curves)
+    runs, seeds = Results(STORED / "learning", experiment).runs, EXPERIMENTS[experiment].seeds_of(arm)
+    return line_of(experiment, arm, [runs[name]["curves"] for seed in seeds if (name := f"{arm} {seed}") in runs])
+
+
+def stored_lines(experiment: str) -> list[Line]:
+    return [line for arm in EXPERIMENTS[experiment].arms if (line := stored_line(experiment, arm)).runs]
 
 
 def line_of(experiment: str, arm: str, curves: Sequence[Curves]) -> Line:
     """An algorithm has one colour throughout, and TRL's lines are dashed."""
     script, *variant = arm.removeprefix("trl-").split("-", 1)
-    if script not in SCRIPTS:
-        return Line(arm.capitalize(), curves, "#777777")
+    if arm == "sft":
+        return Line("More demonstrations", curves, "black")
+    if script not in (*SCRIPTS, "dpo"):
+        return Line(f"`{arm}`" if experiment == "gym-screen" else arm.capitalize(), curves, "#777777")
     if experiment.startswith("parity") and script == "gpo":  # its step is one update, and the others' is two
         curves = [{name: [(step // 2, x) for step, x in curve] for name, curve in run.items()} for run in curves]
     label = ", ".join([script.upper(), *(VARIANTS.get(word, word) for word in variant)])
@@ -37,42 +47,38 @@ def line_of(experiment: str, arm: str, curves: Sequence[Curves]) -> Line:
 
 
 def panels(experiment: str, lines: Sequence[Line]) -> list[Panel]:
-    labels, other = EXPERIMENTS[experiment].metrics, EXPERIMENTS[experiment].also_against
-    shown = [Panel(lines, metric, label) for metric, label in labels.items() if metric != other]
-    if other:
-        shown.insert(1, Panel(lines, shown[0].metric, shown[0].label, (other, labels[other])))
-    return shown
+    labels = EXPERIMENTS[experiment].metrics
+    if experiment != "gym":
+        return [Panel(lines, metric, label) for metric, label in labels.items()]
+    held_out, minutes = next(iter(labels)), ("minutes", "Minutes of training")
+    return [Panel(lines, held_out, "Greedy accuracy, held out", axis) for axis in (("step", "Steps"), minutes)]
 
 
-def comparison(experiment: str, script: str, title: str) -> tuple[Panel, list[list[object]]]:
-    """A script beside its peers and variants. Those are black and grey, so that close curves can be told apart."""
-    arms = [arm for arm in EXPERIMENTS[experiment].arms if script in arm.split("-")]
-    ours, *others = (stored_line(experiment, arm) for arm in arms)
-    label = EXPERIMENTS[experiment].metrics[REWARD]
-    rows = [
-        [f"{experiment.capitalize()}: {label.lower()}", ours.label, len(ours.runs), change(ours.runs, REWARD), "", ""]
-    ]
-    for other, colour in zip(others, ("black", "#777777"), strict=False):
-        other.colour = colour
-        differences = aligned(other.runs, REWARD)[1] - aligned(ours.runs, REWARD)[1]  # [seeds, steps]
-        paired = [with_margin(differences[:, -1]), with_margin(differences[:, 1:].mean(axis=1))]
-        rows.append(["", other.label, len(other.runs), change(other.runs, REWARD), *paired])
-    return Panel([ours, *others], REWARD, label, title=title), rows
+def differences(experiment: str) -> tuple[list[str], list[list[object]]]:
+    """Of the first metric at each run's end, paired by seed."""
+    rows: list[list[object]] = []
+    for pair in PAIRS[experiment].items():
+        one, other = (stored_line(experiment, arm) for arm in pair)
+        ends = [aligned(line.runs, next(iter(EXPERIMENTS[experiment].metrics)))[1][:, -1] for line in (one, other)]
+        seeds = min(map(len, ends))
+        rows.append([one.label, other.label, seeds, with_margin(ends[0][:seeds] - ends[1][:seeds])])
+    return ["Run", "Minus", "Seeds", "Difference at the end"], rows
 
 
 def write() -> None:
     for name, experiment in EXPERIMENTS.items():
-        lines = {arm: line for arm in experiment.arms if (line := stored_line(name, arm)).runs}
-        publish(STORED, name, *table([*lines.values()], experiment.metrics))
-        if name in TASKS:  # a script's variants are drawn on its own page
-            draw(
-                panels(name, [lines[arm] for arm in lines if not arm.startswith(("gpo-", "ppo-"))]),
-                STORED / f"{name}.png",
-            )
-    for script in SCRIPTS:
-        shown, rows = zip(*(comparison(name, script, name.capitalize()) for name in TASKS), strict=True)
-        header = ["Task", "Run", "Seeds", "Held out", f"Minus {script.upper()}, at the end", "over the whole curve"]
-        publish(STORED, script, header, sum(rows, []))
-        draw(shown, STORED / f"{script}.png")
-    headline = [comparison("parity", script, script.upper())[0] for script in SCRIPTS[:3]]
-    draw([replace(panel, lines=panel.lines[:2], limits=(0.4, 1.02)) for panel in headline], STORED / "beside-trl.png")
+        if name != "frontier":
+            publish(STORED, name, *table(stored_lines(name), experiment.metrics))
+    for name in PAIRS:
+        publish(STORED, f"{name}-differences", *differences(name))
+    start, *trained = stored_lines("frontier")
+    publish(STORED, "frontier", *frontier.table(start, trained))
+    draw([frontier.panel(start, trained)], STORED / "frontier.png")
+    shown = [stored_line("gym", arm) for arm in (*SCRIPTS, "trl-grpo", "sft")]
+    draw(panels("gym", shown), STORED / "gym.png")
+    beside_trl = []
+    for script in SCRIPTS[:3]:
+        ours, peer = (stored_line("parity", arm) for arm in (script, f"trl-{script}"))
+        lines = [ours, replace(peer, label="TRL", colour="black")]
+        beside_trl.append(Panel(lines, REWARD, "Sampled accuracy", title=ours.label, limits=(0.4, 1.02)))
+    draw(beside_trl, STORED / "beside-trl.png")
