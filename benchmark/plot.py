@@ -1,5 +1,6 @@
 """A plot and tables of any runs: `python -m benchmark.plot runs/*`. Runs that differ only in the seed are one arm."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,20 +18,25 @@ from common.errors import brief, require
 from common.run.offline import is_offline
 
 try:
-    from benchmark.lib.charts import Line, Panel, change, draw, write_csv
-    from benchmark.lib.intervals import FEWEST_SEEDS, TOO_FEW, margin
+    from benchmark.lib.charts import COLOURS, PALETTE, Line, Panel, digits_for, draw, write_csv
+    from benchmark.lib.intervals import FEWEST_SEEDS, TOO_FEW, margin, with_margin
 except ModuleNotFoundError as error:
     raise SystemExit(f"error: benchmark.plot needs the `plot` extra ({error}): pip install matplotlib scipy") from None
 
 ONLINE_METRICS = ("eval/reward/mean", "reward/mean", "length/mean")
 OFFLINE_METRICS = ("eval/reward/mean", "eval/loss", "loss")  # the first comes from benchmark.evaluate
+MOST_ARMS, LONGEST_LABEL = 2 * len(PALETTE), 40
+MARGIN = """± is half of Student's 95% interval for the mean over seeds. Each seed's value is in the order of the seeds.
+The mean over the run leaves out step 0.
+"""
 
 
 @dataclass
 class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]]
     metrics: tuple[str, ...] = ()  # a panel for each that a run has; by default rewards and length, or an offline loss
-    baseline: str | None = None  # the arm to subtract, by its label or one of its folders; by default the first
+    baseline: str | None = None  # the arm to subtract, by its label, script or folder; by default the first
+    labels: tuple[str, ...] = ()  # a name for each arm, in the order of the tables
     against: Literal["steps", "time"] = "steps"  # time counts the training steps, and not the evaluations
     ignore: tuple[str, ...] = ()  # pool runs that differ in these flags too, such as model; `code` ignores edits
     output: Path = Path("runs.png")  # .png, .svg or .pdf; the tables go beside it, as .md and .csv
@@ -41,9 +47,33 @@ def as_text(label: str) -> str:
     return "`" + " ".join(printable(label).split()).replace("`", "'").replace("|", "\\|") + "`"
 
 
-def result(line: Line, metric: str) -> str:
-    steps, _ = aligned(line.runs, metric)
-    return f"{change(line.runs, metric)} at step {steps[-1]}" if steps else ""
+def short_labels(arms: Sequence[Arm]) -> list[str]:
+    """Arms that then look alike are numbered."""
+    short = [textwrap.shorten(arm.label, LONGEST_LABEL, placeholder=" …") for arm in arms]
+    return [label if short.count(label) == 1 else f"{label} {i}" for i, label in enumerate(short, 1)]
+
+
+def lines_of(arms: Sequence[Arm], labels: Sequence[str]) -> list[Line]:
+    """The first arm of one of our scripts has that script's colour."""
+    own, others = dict(COLOURS), ((colour, style) for style in ("-", "--") for colour in PALETTE)
+    lines = []
+    for arm, label in zip(arms, labels, strict=True):
+        look = (own.pop(arm.script), "-") if arm.script in own else next(others)
+        lines.append(Line(label, [arm.seeds[seed].curves for seed in sorted(arm.seeds)], *look))
+    return lines
+
+
+def summary(lines: Sequence[Line], metric: str) -> str:
+    """At the steps that all of an arm's seeds reached."""
+    rows = []
+    for line in lines:
+        steps, values = aligned(line.runs, metric)
+        if steps:
+            digits, trained = digits_for(values), values[:, 1:] if steps[0] == 0 and steps[1:] else values
+            first, last, mean = (with_margin(x, digits) for x in (values[:, 0], values[:, -1], trained.mean(axis=1)))
+            each = ", ".join(f"{value:z.{digits}f}" for value in values[:, -1])
+            rows.append([as_text(line.label), len(values), f"{steps[0]} to {steps[-1]}", first, last, each, mean])
+    return markdown([as_text(metric), "Seeds", "Steps", "First", "Last", "Each seed's last", "Mean over the run"], rows)
 
 
 def difference(arm: Arm, baseline: Arm, metric: str) -> str:
@@ -59,9 +89,13 @@ def difference(arm: Arm, baseline: Arm, metric: str) -> str:
     return f"{mean:+z.3f} ({mean - half:+z.3f} to {mean + half:+z.3f}) at step {steps[-1]}"
 
 
-def choose_baseline(arms: Sequence[Arm], name: str | None) -> Arm:
-    chosen = [arm for arm in arms if name is None or name == arm.label or Path(name).resolve() in arm.folders]
-    require(chosen, f"--baseline {name} is not one of the runs' folders, or of {[arm.label for arm in arms]}.")
+def choose_baseline(arms: Sequence[Arm], labels: Sequence[str], name: str | None) -> int:
+    """Of a script's several arms, the first."""
+    if name is None:
+        return 0
+    chosen = [i for i, arm in enumerate(arms) if name in (labels[i], arm.label) or Path(name).resolve() in arm.folders]
+    chosen += [i for i, arm in enumerate(arms) if arm.script == name.removesuffix(".py")]
+    require(chosen, f"--baseline {name} is not one of the runs' scripts or folders, or of {labels}.")
     return chosen[0]
 
 
@@ -70,8 +104,13 @@ def main(args: Args) -> None:
     text_file, csv_file = args.output.with_suffix(".md"), args.output.with_suffix(".csv")
     require_free(args.output, text_file, csv_file)
     arms, notes = read_arms(args.folders, [name.replace("-", "_") for name in args.ignore])
-    baseline = choose_baseline(arms, args.baseline)
-    lines = [Line(arm.label, [run.curves for run in arm.seeds.values()], f"C{i}") for i, arm in enumerate(arms)]
+    fix = "Name fewer folders in each of several plots, or pool runs with --ignore."
+    require(len(arms) <= MOST_ARMS, f"These runs are {len(arms)} arms, and a plot has room for {MOST_ARMS}. {fix}")
+    labels = [*map(printable, args.labels)] or short_labels(arms)
+    wanted = f"--labels needs {len(arms)} different names, for {short_labels(arms)}."
+    require(len({*labels}) == len(labels) == len(arms), wanted)
+    notes += [f"{label} is {arm.label}" for label, arm in zip(labels, arms, strict=True) if label != arm.label]
+    baseline, lines = choose_baseline(arms, labels, args.baseline), lines_of(arms, labels)
     offline = all(is_offline(run.config) for arm in arms for run in arm.seeds.values())
     args = replace(args, metrics=args.metrics or (OFFLINE_METRICS if offline else ONLINE_METRICS))
     found = [name for name in args.metrics if any(aligned(line.runs, name)[0] for line in lines)]
@@ -85,15 +124,15 @@ def main(args: Args) -> None:
     against = {"steps": ("step", "Steps"), "time": ("minutes", "Minutes of training")}[args.against]
     draw([Panel(lines, name, name, against) for name in found], args.output)
     write_csv(lines, found, csv_file)
-    rows = [[as_text(line.label), len(line.runs), *(result(line, name) for name in found)] for line in lines]
-    parts = [markdown(["Run", "Seeds", *found], rows), *(as_text(note) + "\n" for note in notes)]
-    if others := [arm for arm in arms if arm is not baseline]:
+    parts = [*(summary(lines, name) for name in found), MARGIN, *(as_text(note) + "\n" for note in notes)]
+    if len(arms) > 1:
         rows = [
-            [as_text(arm.label), len(arm.seeds.keys() & baseline.seeds.keys())]
-            + [difference(arm, baseline, name) for name in found]
-            for arm in others
+            [as_text(labels[i]), len(arm.seeds.keys() & arms[baseline].seeds.keys())]
+            + [difference(arm, arms[baseline], name) for name in found]
+            for i, arm in enumerate(arms)
+            if i != baseline
         ]
-        parts.append(f"Each arm minus {as_text(baseline.label)}, paired by seed, with the 95% interval:\n")
+        parts.append(f"Each arm minus {as_text(labels[baseline])}, paired by seed, with the 95% interval:\n")
         parts.append(markdown(["Run", "Pairs", *found], rows))
     with replacing(text_file):
         text_file.write_text("\n".join(parts), encoding="utf-8")

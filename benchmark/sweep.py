@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmark.lib.command import launch
-from benchmark.lib.files import read_config
+from benchmark.lib.files import PLACE, read_config
 from benchmark.lib.scripts import describe, find
 from benchmark.lib.sweep import Job, sweep
 from common.errors import require
@@ -95,8 +95,10 @@ def main(args: argparse.Namespace) -> None:
         require(not changed, f"{job.folder} was resumed with other flags or files. Move it out of the sweep's folder.")
     missing = [job for job in jobs if not (job.folder / FINISHED).exists()]
     print(f"{len(missing)} of {len(jobs)} runs to make. Each logs to {args.output_dir}/RUN/command-0.log.", flush=True)
-    for job in missing:
+    arms = len(jobs) // len({*args.seeds})
+    for number, job in enumerate(jobs):
         job.folder.mkdir(parents=True, exist_ok=True)
+        (job.folder / PLACE).write_text(str(number % arms))
     for job, _ in sweep(missing, args.workers):
         (job.folder / FINISHED).touch()
     print(f"To compare them: python -m benchmark.plot {shlex.quote(str(args.output_dir))}/*")

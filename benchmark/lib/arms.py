@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmark.lib.curves import Curves, read_curves, separate_evaluation
-from benchmark.lib.files import Row, journal, read_config
+from benchmark.lib.files import PLACE, Row, journal, read_config
 from common.console import printable
 from common.data.builtin_tasks import TASKS
 from common.errors import require
@@ -17,6 +17,7 @@ from common.run.record import CODE_FLAGS, LIBRARIES, NOT_FLAGS, specs, upgraded
 # These flags only say what a run stores.
 NO_EFFECT = {"save_every", "keep_checkpoints", "save_rollouts", "track", "profile"}
 NO_EFFECT |= {"export_every", "export_dtype", "merge_lora"}
+MEASURED_BY = {"rewards": {"reward", "reward_weights", "env"}, "data sets": {"dataset", "eval_dataset", "eval_prompts"}}
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Stored:
 
 @dataclass
 class Arm:
-    label: str
+    label: str  # the script, and all that sets the arm apart
+    script: str
     seeds: dict[int, Stored] = field(default_factory=dict)  # the runs that count
     folders: list[Path] = field(default_factory=list)  # with those that were left out
 
@@ -96,13 +98,33 @@ def _read(folder: Path) -> Stored:
     return Stored(folder, upgraded(read_config(folder), folder), read_curves(folder), last_step)
 
 
+def _place(folder: Path) -> int:
+    return int((folder / PLACE).read_text()) if (folder / PLACE).is_file() else 0
+
+
+def _mixtures(arm: Arm) -> list[str]:
+    """A note for each way in which an arm's curve is of two rewards or two data sets."""
+    notes, configs = [], [run.config for run in arm.seeds.values()]
+    for kind, flags in MEASURED_BY.items():
+        for run in arm.seeds.values():
+            files = {spec.split(":")[0] for flag in flags for spec in specs(run.config, flag) if isinstance(spec, str)}
+            for change in run.config.get("earlier", ()):
+                if change["flags"].keys() & flags or change.get("files", {}).keys() & files:
+                    notes.append(
+                        f"The curves of {run.folder} mix two {kind}: it changed after step {change['until_step']}."
+                    )
+        if any(config.get(flag) != configs[0].get(flag) for config in configs for flag in flags):
+            notes.append(f"The curves of {arm.label} mix two {kind}: its seeds differ.")
+    return notes
+
+
 def read_arms(folders: Sequence[Path], ignore: Collection[str] = ()) -> tuple[list[Arm], list[str]]:
-    """The arms, in the order of their first folders, and a note on each folder that was left out or is unfinished."""
+    """The arms, in the order of their sweep or else of their folders, and notes on runs that are not as they seem."""
     found = [x for x in folders if (x / "config.json").is_file() and (x / "metrics.jsonl").is_file()]
     require(found, f"{folders[0] if folders else 'That'} is not a run's folder, with metrics.jsonl and config.json.")
     others = [x for x in folders if x not in found and not x.is_file()]  # `runs/*` also matches plots and tables
     notes = [f"Left out: {x} is not a run's folder, or has no metrics yet." for x in others]
-    runs = [_read(folder) for folder in dict.fromkeys(found)]
+    runs = [_read(folder) for folder in sorted(dict.fromkeys(found), key=_place)]
     known = {"code"}.union(*(run.config for run in runs))
     require(known >= {*ignore}, f"--ignore takes `code` and the runs' flags, and not {', '.join({*ignore} - known)}.")
     if "code" in ignore:  # an edit or an upgrade may have added flags
@@ -110,7 +132,7 @@ def read_arms(folders: Sequence[Path], ignore: Collection[str] = ()) -> tuple[li
             if run.config["script"] == peer.config["script"]:
                 ignore = {*ignore, *(run.config.keys() - peer.config.keys() - NOT_FLAGS)}
     identities = {json.dumps(x, sort_keys=True): x for x in (_identity(run, ignore) for run in runs)}
-    arms = {key: Arm(_label(identity, identities.values())) for key, identity in identities.items()}
+    arms = {key: Arm(_label(identity, identities.values()), identity["script"]) for key, identity in identities.items()}
     members: dict[str, list[Stored]] = {key: [] for key in arms}
     for run in runs:
         members[json.dumps(_identity(run, ignore), sort_keys=True)].append(run)
@@ -126,4 +148,5 @@ def read_arms(folders: Sequence[Path], ignore: Collection[str] = ()) -> tuple[li
             else:
                 arm.seeds[seed] = run
                 notes += [] if run.finished else [run.problem]
+        notes += _mixtures(arm)
     return [*arms.values()], notes

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -17,6 +18,9 @@ from benchmark.lib.files import replacing
 from benchmark.lib.intervals import margin, with_margin
 
 SEEDS_FOR_A_BAND = 5  # with fewer, the interval is so wide that it hides the curves
+COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7", "dpo": "#6a3d9a"}
+COLOURS |= {"dr_grpo": "#8c510a", "dapo": "#e69f00", "maxrl": "#b2182b", "exact": "black"}
+PALETTE = ("#e41a1c", "#56b4e9", "#b8a000", "#7f7f7f", "#542788", "#8c510a")  # for arms that are not algorithms
 
 
 @dataclass
@@ -39,12 +43,34 @@ class Panel:
     levels: dict[str, float] = field(default_factory=dict)  # exact answers, drawn as labelled horizontal lines
 
 
+def band(y: np.ndarray, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% interval of the mean. It stops at 0 for a metric that is never negative, and also at 1 for a share."""
+    low, high = y.mean(0) - margin(y), y.mean(0) + margin(y)
+    if y.min() >= 0:
+        low = np.maximum(low, y.min(0) if logarithmic else 0)
+        high = np.minimum(high, 1 if y.max() <= 1 else math.inf)
+    return low, high
+
+
+def plot_line(axes: Any, line: Line, x: np.ndarray, y: np.ndarray, panel: Panel) -> Any:
+    """x and y are [seeds, steps]. With one step, the seeds and their mean are dots."""
+    if y.shape[1] == 1:
+        axes.plot(x, y, ".", color=line.colour, alpha=0.6, markersize=4)
+        face = line.colour if line.style == "-" else "none"
+        return axes.plot(x.mean(), y.mean(), "o", color=line.colour, markerfacecolor=face, markersize=7)[0]
+    axes.plot(x.T, y.T, line.style, color=line.colour, alpha=0.3, linewidth=0.5, markersize=0)
+    if len(y) >= SEEDS_FOR_A_BAND:
+        alpha = 0.3 / max(len(panel.lines), 2)
+        axes.fill_between(x.mean(0), *band(y, "y" in panel.log), color=line.colour, alpha=alpha, linewidth=0)
+    return axes.plot(x.mean(0), y.mean(0), line.style, color=line.colour, linewidth=2, markersize=4)[0]
+
+
 def draw(panels: Sequence[Panel], path: Path, columns: int = 0) -> None:
     """A thick line is the mean, and a thin line is one seed. A band is the mean's 95% interval, from five seeds on."""
     if not columns:
         columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    figure, handles = Figure(figsize=(max(3.3 * columns, 5), 2.8 * rows + 0.6), layout="constrained"), {}
+    figure, handles = Figure(figsize=(max(3.3 * columns, 5), 2.8 * rows + 0.3), layout="constrained"), {}
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         axes.locator_params("x", integer=panel.against[1] == "Steps")
@@ -55,13 +81,7 @@ def draw(panels: Sequence[Panel], path: Path, columns: int = 0) -> None:
             if panel.against[0] != "step":
                 steps, x, y = aligned(line.runs, panel.against[0], panel.metric)
             if steps:
-                axes.plot(x.T, y.T, line.style, color=line.colour, alpha=0.3, linewidth=0.5, markersize=0)
-                style: dict[str, Any] = {"color": line.colour, "linewidth": 2, "markersize": 4}
-                (handles[line.label],) = axes.plot(x.mean(0), y.mean(0), line.style if steps[1:] else "o", **style)
-                if len(y) >= SEEDS_FOR_A_BAND:
-                    low, high, alpha = y.mean(0) - margin(y), y.mean(0) + margin(y), 0.3 / max(len(panel.lines), 2)
-                    low = np.maximum(low, y.min(0)) if "y" in panel.log else low  # it may be below 0
-                    axes.fill_between(x.mean(0), low, high, color=line.colour, alpha=alpha, linewidth=0)
+                handles[line.label] = plot_line(axes, line, x, y, panel)
         if "x" in panel.log:  # the default ticks of a short logarithmic axis overlap
             axes.set_xticks(steps, map(str, steps))
             axes.set_xticks([], minor=True)
@@ -69,23 +89,31 @@ def draw(panels: Sequence[Panel], path: Path, columns: int = 0) -> None:
             axes.axhline(level, color="black", linestyle="--", linewidth=1)
             axes.annotate(label, (1.01, level), xycoords=("axes fraction", "data"), va="center")
         axes.set_ylim(panel.limits)
-        axes.set_ylabel(panel.label, parse_math=False)
+        axes.set_ylabel(textwrap.fill(panel.label, 30), parse_math=False)
         axes.set(xlabel=panel.against[1], title=panel.title)
         axes.grid(alpha=0.2)
         axes.spines[["top", "right"]].set_visible(False)
-    labels = [textwrap.fill(label, 40 * columns) for label in handles]
-    across = min(2 * columns, 4) if max(map(len, labels)) < 22 else 1
-    legend = figure.legend(handles.values(), labels, loc="outside lower center", ncols=across, frameon=False)
+    width, height = figure.get_size_inches()
+    across = min(max(int(width * 13 / (max(map(len, handles)) + 8)), 1), 4)  # about 13 characters fit an inch
+    figure.set_size_inches(width, height + 0.22 * math.ceil(len(handles) / across))
+    legend = figure.legend(handles.values(), [*handles], loc="outside lower center", ncols=across, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # labels hold users' flags
     save(figure, path)
 
 
 def save(figure: Figure, path: Path) -> None:
-    with replacing(path):
-        figure.savefig(path, dpi=100)
+    with replacing(path), rc_context({"pdf.fonttype": 42}):  # TrueType, which publishers ask for
+        figure.savefig(path, dpi=150)
         if path.suffix == ".png":  # a palette makes the file a third of the size
             Image.open(path).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+
+
+def digits_for(values: np.ndarray) -> int:
+    largest = abs(values).max()
+    if largest < 2:
+        return 3
+    return 2 if largest < 100 else 1
 
 
 def change(runs: Sequence[Curves], metric: str) -> str:
@@ -93,7 +121,7 @@ def change(runs: Sequence[Curves], metric: str) -> str:
     steps, values = aligned(runs, metric)
     if not steps:
         return ""
-    digits = 1 if abs(values).max() >= 2 else 3
+    digits = digits_for(values)
     changes = (values != values[:, :1]).any()
     start = f"{values[:, 0].mean():z.{digits}f} → " if changes and abs(values[:, 0]).max() > 5e-4 else ""
     return start + with_margin(values[:, -1], digits)

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "benchmark" / "results"
 LEDGER = ".plainrl-outputs.json"  # in each folder, the hashes of the files that the tools wrote there
+PLACE = ".place"  # in a run of a sweep, the number of its arm, since a shell sorts the folders by name
 SCRATCH = ".plainrl-scratch"  # marks a folder that a benchmark made, and may delete
 
 
@@ -53,13 +54,21 @@ def read_config(folder: Path) -> Row:
 
 def _ledger(folder: Path) -> dict[str, str]:
     require(not (folder / LEDGER).is_symlink(), f"{folder / LEDGER} is a link. Remove it.")
-    return json.loads((folder / LEDGER).read_bytes()) if (folder / LEDGER).exists() else {}
+    try:
+        return dict(json.loads((folder / LEDGER).read_bytes())) if (folder / LEDGER).exists() else {}
+    except (OSError, ValueError, TypeError):
+        raise UserError(
+            f"{folder / LEDGER} is damaged. Remove it, with the files that the tools wrote there."
+        ) from None
 
 
 def require_free(*paths: Path) -> None:
-    """Refuse a file that no tool wrote, or that was edited since."""
+    """Refuse a file that no tool wrote, that was edited since, or whose folder cannot be written."""
     for path in paths:
-        ours = not path.is_symlink() and path.is_file() and [_ledger(path.parent).get(path.name)] == file_hashes(path)
+        folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+        require(os.access(folder, os.W_OK), f"Cannot write {path}: {folder} is read-only.")
+        known = _ledger(path.parent).get(path.name)
+        ours = not path.is_symlink() and path.is_file() and [known] == file_hashes(path)
         fix = "Move it, or write somewhere else."
         require(ours or not os.path.lexists(path), f"{path} exists, and is not as this tool wrote it. {fix}")
 

@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmark.lib import frontier
-from benchmark.lib.charts import Line, Panel, draw, table
+from benchmark.lib.charts import COLOURS, Line, Panel, draw, table
 from benchmark.lib.curves import Curves, aligned
 from benchmark.lib.experiments import EXPERIMENTS, REWARD, SCRIPTS
 from benchmark.lib.files import STORED
 from benchmark.lib.intervals import with_margin
 from benchmark.lib.store import Results, publish
 
-COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7"}
-COLOURS |= {"dr_grpo": "#56b4e9", "dapo": "#e69f00", "maxrl": "#6a3d9a", "dpo": "#6a3d9a", "exact": "black"}
-PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # for arms that are not algorithms
 VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping", "short": "fewer steps"}
 # An arm, and the arm to subtract from it.
 PAIRS = {

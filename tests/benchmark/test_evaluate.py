@@ -1,5 +1,6 @@
 """benchmark.evaluate gives a run's own scores, unless a flag says otherwise."""
 
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -90,3 +91,11 @@ def test_a_holdout_that_may_have_been_trained_on_is_refused(light, data, tmp_pat
     write_jsonl(tmp_path / "rows.jsonl", rows[1:])
     with pytest.raises(UserError, match="Cannot evaluate: --dataset"):
         scores(run, max_new_tokens=9)
+
+
+def test_a_read_only_folder_is_refused_before_a_model_is_loaded(light, data, monkeypatch):
+    run = train("grpo", **light("grpo", steps=1, eval_dataset=data["text"]))
+    monkeypatch.setattr(os, "access", lambda path, _: path != run)  # permissions would not stop root
+    monkeypatch.setattr(evaluate, "Policy", None)
+    with pytest.raises(UserError, match="is read-only"):
+        scores(run)

@@ -12,6 +12,7 @@ from support import command
 
 from benchmark import plot
 from benchmark.lib.arms import read_arms
+from benchmark.lib.charts import COLOURS, band
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import write_jsonl
 from benchmark.lib.intervals import margin
@@ -121,9 +122,10 @@ def test_the_tables_have_students_interval_at_the_steps_that_all_seeds_reached(t
     curves = [rewards(0.1, 0.4), rewards(0.1, 0.5), rewards(0.1, 0.6, 0.9)]
     folders = [folder_with(tmp_path / str(seed), x, seed=seed, prompt="a|`b\n$x_$") for seed, x in enumerate(curves)]
     other = folder_with(tmp_path / "other", rewards(0.2, None), prompt="c")
+    # 4.303 * 0.1 / sqrt(3) = 0.248
     assert report(tmp_path, [*folders, other]).splitlines()[2:4] == [
-        "| `grpo prompt=a\\|'b $x_$` | 3 | 0.100 → 0.500 ± 0.248 at step 2 |",  # 4.303 * 0.1 / sqrt(3)
-        "| `grpo prompt=c` | 1 | 0.200 at step 1 |",
+        "| `grpo prompt=a\\|'b $x_$` | 3 | 1 to 2 | 0.100 ± 0.000 | 0.500 ± 0.248 | 0.400, 0.500, 0.600 | 0.300 ± 0.124 |",
+        "| `grpo prompt=c` | 1 | 1 to 1 | 0.200 | 0.200 | 0.200 | 0.200 |",
     ]
     _, _, last, single = csv.reader((tmp_path / "runs.csv").open())
     assert [*map(float, last[3:])] == pytest.approx([2, 1.0, 0.5, 0.2516, 0.7484], abs=1e-4)
@@ -154,7 +156,7 @@ def test_a_seed_counts_once_and_an_unfinished_run_is_named(tmp_path):
         file.write('{"step": 2, "rew')
     (tmp_path / "latest").symlink_to("a")
     text = report(tmp_path, [tmp_path / "latest", *folders])
-    assert "| `grpo` | 1 | 0.900 → 0.900 at step 2 |" in text and text.count(f"repeats seed 0 of {tmp_path}/a.") == 2
+    assert "| `grpo` | 1 | 1 to 2 | 0.900 | 0.900 |" in text and text.count(f"repeats seed 0 of {tmp_path}/a.") == 2
     assert "crashed is unfinished. It stopped at step 1 of 2" in text
 
 
@@ -183,3 +185,50 @@ def test_a_separate_evaluation_replaces_the_runs_own_unless_that_is_newer(tmp_pa
     )
     curves = read_curves(folder)
     assert (curves["eval/reward/mean"], curves["entropy"]) == (expected, [(last, 2)])
+
+
+def test_labels_are_short_or_the_users_and_the_baseline_may_be_a_script(tmp_path):
+    folders = [folder_with(tmp_path / "a", rewards(2.0), "fork")]
+    folders += [folder_with(tmp_path / x, rewards(2.04), prompt=x * 200) for x in "bc"]
+    text = report(tmp_path, folders, baseline="grpo")
+    assert "| `grpo … 2` | 1 | 1 to 1 | 2.04 |" in text and "| 2.00 |" in text and "minus `grpo … 2`" in text
+    assert f"`grpo … 3 is grpo prompt={'c' * 200}`" in text and "± is half of Student's 95% interval" in text
+    assert "minus `C`" in report(tmp_path, folders, labels=("A", "B", "C"), baseline="C")
+    with pytest.raises(UserError, match="needs 3 different names"):
+        report(tmp_path, folders, labels=("A", "A", "C"))
+
+
+def test_twelve_arms_each_have_their_own_look_and_thirteen_are_refused(tmp_path):
+    folders = [folder_with(tmp_path / str(n), rewards(0, n), "mine" if n else "ppo", beta=n) for n in range(13)]
+    for some in folders[:12], folders[1:]:
+        lines = plot.lines_of(read_arms(some)[0], "abcdefghijkl")
+        assert len({(line.colour, line.style) for line in lines}) == 12
+        assert (lines[0].colour == COLOURS["ppo"]) == (folders[0] in some)
+    with pytest.raises(UserError, match="13 arms"):
+        report(tmp_path, folders)
+
+
+def test_a_curve_of_two_rewards_or_data_sets_is_named_also_for_one_run(light, data, tmp_path):
+    (tmp_path / "mine.py").write_text("def score(completions, **_): return [*map(len, completions)]\n")
+    flags = light("grpo", resume=True, reward=f"{tmp_path}/mine.py:score")
+    assert "mix two" not in report(tmp_path, [train("grpo", **flags | {"steps": 1})])
+    (tmp_path / "mine.py").write_text("def score(completions, **_): return [-len(x) for x in completions]\n")
+    assert "mix two rewards: it changed after step 1" in report(tmp_path, [train("grpo", **flags)])
+    run = train("grpo", **flags | {"steps": 3, "eval_dataset": data["text"]})
+    assert "mix two data sets: it changed after step 2" in report(tmp_path, [run])
+    pooled = [folder_with(tmp_path / x, rewards(1), seed=seed, dataset=[x]) for seed, x in enumerate("ab")]
+    assert "mix two data sets: its seeds differ" in report(tmp_path, pooled, ignore=("dataset",))
+
+
+def test_a_pdf_has_truetype_fonts(tmp_path):
+    plot.main(plot.Args((folder_with(tmp_path / "a", rewards(0, 1)),), output=tmp_path / "runs.pdf"))
+    pdf = (tmp_path / "runs.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+
+
+def test_a_band_stays_in_the_range_of_a_share_and_is_otherwise_whole():
+    values = np.array([[0.0, 1.0]] * 4 + [[0.5, 0.5]])
+    low, high = band(values, logarithmic=False)
+    assert (low[0], high[1]) == (0, 1)
+    low, high = band(values - 0.25, logarithmic=False)
+    assert high - low == pytest.approx(2 * margin(values))

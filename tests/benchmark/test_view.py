@@ -178,3 +178,112 @@ def test_an_offline_run_says_so_and_leads_with_its_loss(light, data, opened):
     assert names[0] == "eval/loss" and not any("reward" in name for name in names)
     page.check("#held-out")
     assert all("the data's completion" in title for title in page.locator("h2").all_text_contents())
+
+
+def varied_run(folder):
+    cut = {"finished": False}
+    groups = [
+        *(group(step, ("a", 0), ("b", 1), prompt=f"step {step}") for step in (1, 2, 3)),
+        group(2, ("a", 0, cut), ("b", 0), prompt="cut"),
+        group(3, ("a", None), ("b", None), prompt="no score"),
+    ]
+    for step in 0, 3:  # both completions are truncated before training, and one after it
+        groups += [group(step, ("a", 0, cut if step == 0 or n else {}), prompt=str(n), held_out="test") for n in (0, 1)]
+    made_of(folder, groups)
+    write_jsonl(folder / "metrics.jsonl", [{"step": 1, "kl": -0.00109, "loss": 1}, {"step": 3, "kl": 2, "entropy": 1}])
+    return folder
+
+
+def prompts(page):
+    return page.locator(".prompt .text").all_inner_texts()
+
+
+def add_curve(page, name):
+    page.select_option("#curve", name)
+    page.click("#add-curve")
+
+
+@pytest.mark.parametrize("tab", ["training", "held-out"])
+def test_a_reload_and_the_back_button_keep_the_view(tmp_path, opened, tab):
+    page = opened(varied_run(tmp_path))
+    page.check(f"#{tab}")
+    page.check("#truncated")
+    page.fill("#search", "a")
+    page.fill("#slider", "1" if tab == "training" else "0")
+    add_curve(page, "kl")
+    page.get_by_label("Remove entropy").click()
+
+    def state():
+        ticked = page.eval_on_selector_all("input:checked", "inputs => inputs.map(x => x.id)")
+        return ticked, page.input_value("#search"), page.inner_text("#count"), page.inner_text("#curves"), prompts(page)
+
+    before = state()
+    assert before[0] == [tab, "truncated"] and before[-1] == (["cut"] if tab == "training" else ["0", "1"])
+    page.reload()
+    assert state() == before
+    page.goto("about:blank")
+    page.go_back()
+    assert state() == before
+
+
+def test_a_long_label_of_a_curve_is_whole(tmp_path, opened):
+    page = opened(varied_run(tmp_path))
+    add_curve(page, "kl")
+    assert page.locator("svg text", has_text="-0.00109").evaluate("label => label.getBBox().x") >= 0
+
+
+def test_held_out_filters_count_the_named_step_and_a_group_of_one_is_not_constant(tmp_path, opened):
+    page = opened(varied_run(tmp_path))
+    page.check("#held-out")
+    for name, count in ("truncated", 1), ("constant", 0):
+        page.check(f"#{name}")
+        assert page.inner_text("#count") == f"{count} of 2 groups at step 3."
+        page.uncheck(f"#{name}")
+
+
+def test_arrow_keys_add_no_curve_and_an_added_one_can_be_removed(tmp_path, opened):
+    page = opened(varied_run(tmp_path))
+    for _ in range(2):
+        page.press("#curve", "ArrowDown")
+    page.click("#add-curve")
+    assert page.locator("figcaption b").all_inner_texts() == ["entropy", "loss"]
+    page.get_by_label("Remove loss").click()
+    assert page.locator("figcaption b").all_inner_texts() == ["entropy"]
+
+
+def test_hits_are_marked_and_found_in_long_text_and_in_tool_calls(tmp_path, opened):
+    call = json.dumps({"name": "weather", "arguments": {"city": "Zürich"}})
+    called = {"turns": [{"role": "assistant", "text": "", "calls": [call]}]}
+    page = opened(made_of(tmp_path, [group(1, ("line\n" * 300 + "(A+b)", 0)), group(1, ("", 0, called))]))
+    for query, hit in ("zürich", "Zürich"), ("(a+b", "(A+b"):
+        page.fill("#search", query)
+        assert page.locator("article").count() == 1 and page.locator("mark").all_inner_texts() == [hit]
+    page.press("#search", "Enter")
+    assert 0 < page.locator("mark").bounding_box()["y"] < page.viewport_size["height"]
+
+
+def test_the_slider_works_and_keeps_its_step_after_a_filter_and_another_tab(tmp_path, opened):
+    page = opened(varied_run(tmp_path))
+    page.fill("#slider", "0")
+    page.check("#truncated")
+    page.uncheck("#truncated")
+    page.check("#held-out")
+    page.check("#training")
+    assert prompts(page) == ["step 1"]
+    page.fill("#slider", "1")
+    assert prompts(page) == ["step 2", "cut"]
+
+
+def test_a_group_with_no_score_is_unscored_and_not_constant(tmp_path, opened):
+    page = opened(varied_run(tmp_path))
+    assert page.locator(".prompt .flag").all_inner_texts() == ["unscored"]
+    page.check("#constant")
+    assert prompts(page) == ["cut"]
+
+
+@pytest.mark.parametrize("text", ["", "3"])
+def test_a_damaged_list_of_outputs_gets_a_message_before_any_work(tmp_path, text):
+    (made_of(tmp_path, []) / ".plainrl-outputs.json").write_text(text)
+    with pytest.raises(UserError, match="plainrl-outputs.json is damaged"):
+        view.main(view.Args(tmp_path))
+    assert not (tmp_path / "view.html").exists()

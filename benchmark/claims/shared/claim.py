@@ -10,11 +10,10 @@ from torch import Tensor
 
 from benchmark.claims.shared.toy import Exact, Toy
 from benchmark.claims.shared.verdict import Test
-from benchmark.lib.charts import Line, Panel
+from benchmark.lib.charts import COLOURS, PALETTE, Line, Panel
 from benchmark.lib.curves import Curves, aligned
 from benchmark.lib.experiments import Experiment
 from benchmark.lib.files import Row
-from benchmark.lib.pages import COLOURS, PALETTE
 from common.errors import require
 
 

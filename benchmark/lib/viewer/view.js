@@ -9,8 +9,10 @@ const FIRST_CURVES = run.offline
 const training = run.groups.filter((group) => !group.held_out);
 const heldOut = run.groups.filter((group) => group.held_out);
 const stepsOf = (groups) => [...new Set(groups.map((group) => group.step))].sort((a, b) => a - b);
-const curves = FIRST_CURVES.filter((name) => name in run.curves);
-let steps = [];
+const FILTERS = ["truncated", "unscored", "constant"];
+let curves = [];
+let steps = []; // of the open tab
+let chosenStep = Infinity; // a tab that lacks this step shows its nearest
 let limit = PAGE;
 
 function element(tag, className, ...children) {
@@ -44,35 +46,53 @@ function curve(name, step) {
   const points = run.curves[name];
   const values = points.map(([, value]) => value);
   const [low, high, last] = [Math.min(...values), Math.max(...values), Math.max(points.at(-1)[0], 1)];
-  const x = (at) => 44 + (210 * at) / last;
+  const left = 8 + 6.5 * Math.max(number(low).length, number(high).length, 5); // room for the labels
+  const x = (at) => left + ((254 - left) * at) / last;
   const y = (value) => (high > low ? 78 - (70 * (value - low)) / (high - low) : 43);
   const svg = shape("svg", { viewBox: "0 0 260 96", role: "img", "aria-label": name });
   svg.append(
     shape("polyline", { points: points.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
     ...(points.length > 12 ? [] : points.map(([at, value]) => shape("circle", { cx: x(at), cy: y(value), r: 2 }))),
-    ...[high, low].map((value) => shape("text", { x: 40, y: y(value) + 3, "text-anchor": "end" }, number(value))),
-    shape("text", { x: 44, y: 93 }, "0"),
+    ...[high, low].map((value) => shape("text", { x: left - 4, y: y(value) + 3, "text-anchor": "end" }, number(value))),
+    shape("text", { x: left, y: 93 }, "0"),
     shape("text", { x: 254, y: 93, "text-anchor": "end" }, `step ${last}`),
   );
   if (step !== undefined) svg.append(shape("line", { x1: x(step), x2: x(step), y1: 4, y2: 82 }));
   svg.addEventListener("click", (event) => {
     if (!steps.length) return;
     const box = svg.getBoundingClientRect();
-    const clicked = ((((event.clientX - box.left) * 260) / box.width - 44) * last) / 210;
-    $("slider").value = steps.indexOf(nearest(steps, clicked));
-    $("all-steps").checked = false;
-    refresh();
+    const clicked = ((((event.clientX - box.left) * 260) / box.width - left) * last) / (254 - left);
+    goTo(nearest(steps, clicked));
+  });
+  const remove = element("button", "", "×");
+  remove.ariaLabel = `Remove ${name}`;
+  remove.addEventListener("click", () => {
+    curves = curves.filter((other) => other !== name);
+    render();
   });
   const [at, value] = nearest(points, step ?? last, (point) => point[0]);
-  const caption = element("figcaption", "", element("b", "", name), `${number(value)} at ${at}`);
+  const caption = element("figcaption", "", element("b", "", name), `${number(value)} at ${at}`, remove);
   return element("figure", "", caption, svg);
 }
 
 // --- Groups -----------------------------------------------------------------------------------------------------------
 
+// A call is stored as JSON, which writes "ü" as \u00fc.
+const unescaped = (call) =>
+  call.replace(/\\(?:\\|u([0-9a-f]{4}))/g, (whole, code) => (code ? String.fromCharCode(parseInt(code, 16)) : whole));
+const callsOf = (message) => (message.calls ?? []).map(unescaped);
+
+// The search as a pattern, in which no character is special.
+const query = () => new RegExp(`(${$("search").value.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+
+function marked(text) {
+  const pieces = $("search").value ? text.split(query()) : [text]; // every second piece is a hit
+  return pieces.map((piece, i) => (i % 2 ? element("mark", "", visible(piece)) : visible(piece)));
+}
+
 function turn(message, named) {
-  const text = (className, content) => element("div", `text ${className}`, visible(content));
-  const calls = message.calls ?? [];
+  const text = (className, content) => element("div", `text ${className}`, ...marked(content));
+  const calls = callsOf(message);
   return element(
     "div",
     message.role === "assistant" ? "policy" : "outside",
@@ -110,14 +130,18 @@ function worstToBest(group) {
   return [...group.episodes].sort(order).map(episode);
 }
 
-function isConstant(group) {
-  return new Set(group.episodes.map((each) => each.reward).filter((reward) => reward !== null)).size < 2;
+const rewardsOf = (group) => group.episodes.map((each) => each.reward).filter((reward) => reward !== null);
+const isConstant = (group) => rewardsOf(group).length > 1 && new Set(rewardsOf(group)).size === 1;
+
+function flag(group) {
+  if (run.offline || group.episodes.length < 2) return null;
+  if (!rewardsOf(group).length) return element("span", "flag", "unscored");
+  return isConstant(group) ? element("span", "flag", "constant reward") : null;
 }
 
 function prompt(group, label) {
-  const gold = group.gold ? element("span", "gold", `gold: ${visible(group.gold)}`) : null;
-  const constant = !run.offline && group.episodes.length > 1 && isConstant(group) ? element("span", "flag", "constant reward") : null;
-  return element("div", "prompt", element("div", "facts", element("span", "", label), gold, constant), ...turns(group.asked));
+  const gold = group.gold ? element("span", "gold", "gold: ", ...marked(group.gold)) : null;
+  return element("div", "prompt", element("div", "facts", element("span", "", label), gold, flag(group)), ...turns(group.asked));
 }
 
 function trainingCard([group]) {
@@ -143,25 +167,50 @@ function pairs(step) {
   return after.map((group) => [before.get(key(group))?.shift(), group].filter(Boolean));
 }
 
-function matches(group) {
+function passesFilters(group) {
   if ($("truncated").checked && group.episodes.every((each) => each.finished)) return false;
   if ($("unscored").checked && group.episodes.every((each) => each.reward !== null)) return false;
-  if ($("constant").checked && !isConstant(group)) return false;
-  const query = $("search").value.toLowerCase();
-  if (!query) return true;
+  return !$("constant").checked || isConstant(group);
+}
+
+function hasHit(group) {
+  if (!$("search").value) return true;
   const messages = [...group.asked, ...group.episodes.flatMap((each) => each.turns)];
-  const texts = [group.gold, ...messages.flatMap((message) => [message.text, message.thought, ...(message.calls ?? [])])];
-  return texts.some((text) => text?.toLowerCase().includes(query));
+  const texts = [group.gold, ...messages.flatMap((message) => [message.text, message.thought, ...callsOf(message)])];
+  const pattern = query();
+  return texts.some((text) => text && pattern.test(text));
 }
 
 // --- The page ---------------------------------------------------------------------------------------------------------
 
+// The URL's hash holds the view, so that a reload, the back button and a link all show the same.
+function saveView() {
+  const view = new URLSearchParams({ tab: $("training").checked ? "training" : "held-out" });
+  if (chosenStep !== Infinity) view.set("step", chosenStep);
+  if ($("search").value) view.set("search", $("search").value);
+  for (const id of ["all-steps", ...FILTERS]) if ($(id).checked) view.append("ticked", id);
+  for (const name of curves) view.append("curve", name);
+  history.replaceState(null, "", `#${view}`);
+}
+
+function loadView() {
+  const view = new URLSearchParams(location.hash.slice(1));
+  const tab = view.get("tab") ?? (training.length || !heldOut.length ? "training" : "held-out");
+  $(tab === "held-out" ? tab : "training").checked = true;
+  chosenStep = Number(view.get("step") ?? Infinity);
+  $("search").value = view.get("search") ?? "";
+  for (const id of ["all-steps", ...FILTERS]) $(id).checked = view.getAll("ticked").includes(id);
+  curves = (view.has("tab") ? view.getAll("curve") : FIRST_CURVES).filter((name) => Object.hasOwn(run.curves, name));
+  refresh();
+}
+
 function render() {
-  const step = steps[$("slider").value];
   const isTraining = $("training").checked;
+  steps = stepsOf(isTraining ? training : heldOut);
+  const step = steps.length ? nearest(steps, Math.min(chosenStep, steps.at(-1))) : undefined;
   const everyStep = isTraining && $("all-steps").checked;
   const all = isTraining ? training.filter((group) => everyStep || group.step === step).map((group) => [group]) : pairs(step);
-  const found = all.filter((groups) => groups.some(matches));
+  const found = all.filter((groups) => passesFilters(groups.at(-1)) && groups.some(hasHit));
   const total = all[0]?.at(-1).of;
   const sample = !everyStep && total > all.length ? ` They are a sample of the step's ${total}.` : "";
   const where = everyStep ? "in all steps" : `at step ${step}`;
@@ -169,10 +218,14 @@ function render() {
     ? `${found.length.toLocaleString("en")} of ${counted(all.length, "group")} ${where}.${sample}`
     : "The run stored none of these completions.";
   $("step").textContent = step ?? "";
-  $("slider").disabled = everyStep;
+  $("slider").max = Math.max(steps.length - 1, 0);
+  $("slider").value = steps.indexOf(step);
+  $("all-control").hidden = !isTraining;
   $("groups").replaceChildren(...found.slice(0, limit).map(isTraining ? trainingCard : heldOutCard));
+  for (const hit of document.querySelectorAll(".prompt .text > mark:first-of-type")) hit.parentNode.scrollTop = hit.offsetTop;
   $("more").hidden = found.length <= limit;
   $("curves").replaceChildren(...curves.map((name) => curve(name, everyStep ? undefined : step)));
+  saveView();
 }
 
 function refresh() {
@@ -180,11 +233,9 @@ function refresh() {
   render();
 }
 
-function openTab() {
-  steps = stepsOf($("training").checked ? training : heldOut);
-  $("slider").max = Math.max(steps.length - 1, 0);
-  $("slider").value = $("slider").max;
-  $("all-control").hidden = !$("training").checked;
+function goTo(step) {
+  chosenStep = step;
+  $("all-steps").checked = false;
   refresh();
 }
 
@@ -208,22 +259,26 @@ document.title = $("name").textContent = visible(`${run.name} (${run.script}.py)
 const offline = "This run is offline: the model wrote none of these completions, and the rewards are the data's. ";
 $("coverage").textContent = (run.offline ? offline : "") + coverage();
 $("config").textContent = visible(run.config);
-$("add-curve").append(...["", ...Object.keys(run.curves).sort()].map((name) => new Option(name, name)));
-$("add-curve").addEventListener("change", (event) => {
-  if (event.target.value && !curves.includes(event.target.value)) curves.push(event.target.value);
+$("curve").append(...Object.keys(run.curves).sort().map((name) => new Option(name, name)));
+$("add-curve").addEventListener("click", () => {
+  if ($("curve").value && !curves.includes($("curve").value)) curves.push($("curve").value);
   render();
 });
-for (const id of ["training", "held-out"]) $(id).addEventListener("change", openTab);
-for (const id of ["slider", "all-steps"]) $(id).addEventListener("input", refresh);
-for (const id of ["search", "truncated", "unscored", "constant"]) {
+for (const id of ["training", "held-out", "all-steps"]) $(id).addEventListener("input", refresh);
+$("slider").addEventListener("input", () => goTo(steps[$("slider").value]));
+for (const id of ["search", ...FILTERS]) {
   $(id).addEventListener("input", () => {
-    $("all-steps").checked ||= Boolean($(id).checked || (id === "search" && $(id).value)); // a filter looks everywhere
+    // A filter looks in all steps, until it is cleared or the slider is moved.
+    $("all-steps").checked = Boolean($("search").value) || FILTERS.some((filter) => $(filter).checked);
     refresh();
   });
 }
+$("search").addEventListener("keydown", (event) => {
+  if (event.key === "Enter") document.querySelector("mark")?.scrollIntoView({ block: "center" });
+});
 $("more").addEventListener("click", () => {
   limit += PAGE;
   render();
 });
-$("held-out").checked = !training.length && heldOut.length > 0;
-openTab();
+addEventListener("hashchange", loadView);
+loadView();
