@@ -2,7 +2,8 @@
 
 It trains a tiny model for four steps in several ways that must give the same run, and compares the completions, the
 gradients and the updates. It brings its own model, data, reward and sizes, and keeps your other flags.
-It exits with 1 if a property fails. It cannot tell whether the loss is the one that you meant.
+It exits with 1 if a property fails, and lists the lines of your own that never ran.
+It cannot tell whether the loss is the one that you meant.
 """
 
 import argparse
@@ -21,19 +22,20 @@ from torch import Tensor
 
 from benchmark.lib.command import launch
 from benchmark.lib.measure import flags
-from benchmark.lib.scripts import describe, find
-from benchmark.lib.trials import PATIENCE, STEPS, Step, task_flags, trial, write_task
+from benchmark.lib.scripts import describe, find, own_lines
+from benchmark.lib.trials import HELD_OUT, PATIENCE, STEPS, Step, Trial, rows_file, task_flags, trial, write_task
 from common.console import say
 from common.errors import require
+from common.flags import spelled
 
 Steps = dict[int, Step]
 # Relative to the norm of a whole gradient or update. Rounding gives about 1e-6 in the first gradient. Adam amplifies
 # that, to at most 5e-5 in a later gradient and 1e-3 in an update, over our scripts and forks.
 FIRST_TOLERANCE, GRADIENT_TOLERANCE, UPDATE_TOLERANCE = 2e-5, 3e-4, 2e-2
 CAUSES = {
-    "finite": """A std or a length of 0 in a division, the log of 0, or the NaN that `log_probs` and `read` give to
-        skipped completions: use nanmean and nanquantile. A gradient of 0 comes from `detach`, `no_grad` or an empty
-        mask. Look in `prepare` and the loss.""",
+    "finite": """A std or a length of 0 in a division, the log of 0, the NaN that is an unscored completion's reward,
+        or the NaN that `log_probs` and `read` give to skipped completions: use nanmean and nanquantile. A gradient of 0
+        comes from `detach`, `no_grad` or an empty mask. Look in `prepare` and the loss.""",
     "micro-batches": """The loss sees one micro-batch, so a mean, std, quantile, sort or count there is over that
         micro-batch alone. Compute it in `prepare`, pass it through `tokens`, and end each term of the loss with
         `(weight * term).sum()`.""",
@@ -42,6 +44,10 @@ CAUSES = {
         torch's generator is in another state on each rank, so seed your own from the step.""",
     "fsdp": """If DDP fails too, fix that first. Under FSDP a weight is a DTensor, of which each rank holds a shard.
         Read it with `ranks.whole`. All ranks must call a model equally often. Some optimizers cannot use shards.""",
+    "clipping": """If another property fails too, fix that first. Otherwise the gradient is clipped before it is whole:
+        in a micro-batch, or on one rank's shard. Clip it once, in `optimizer_step`.""",
+    "evaluation": """`evaluate` calls `rollout` or `prepare` too. So choose the prompts, and change any state, in
+        `main`. After a change to a function's arguments, change the call in `evaluate`.""",
     "fast-path": """If micro-batches fail too, fix that first. On the fast path, a hook inside the model sees one packed
         row in training and one token a row in sampling. Look for code that assumes [batch, length].""",
     "resume": """State that is not in the checkpoint: a global, a running mean, a buffer or a random generator. Pass it
@@ -55,6 +61,7 @@ CAUSES = {
 PARSER = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
 PARSER.add_argument("script", help="your fork, followed by its flags")
 PARSER.add_argument("--same-as", metavar="SCRIPT", help="also check that these flags make it equal to this script")
+PARSER.add_argument("--only", nargs="+", choices=CAUSES, default=[], help="check only these properties")
 
 
 class Failure(Exception):
@@ -86,7 +93,7 @@ def compare(run: Steps, baseline: Steps) -> None:
 
 def known_to(words: Sequence[str], names: Sequence[str]) -> Iterator[str]:
     """The words of those flags that have these names."""
-    keep = True
+    keep = False
     for word in words:
         if flag := re.match(r"--([\w-]+)", word):
             name = flag[1].replace("-", "_")
@@ -102,14 +109,32 @@ class Check:
         self.script, self.words, self.folder, self.same_as = find(script), [*words], folder, same_as and find(same_as)
         self.folders = (folder / f"run-{number}" for number in count())
         self.own = describe(self.script, [*words, *flags(output_dir=next(self.folders))])
+        self.failed: dict[str, str] = {}  # what was seen of each property that failed
+        self.lines_run: set[int] = set()
         write_task(folder)
 
+    def replaced(self) -> list[str]:
+        """The flags that the user gave, and that the check sets to something else."""
+        return [
+            spelled(name)
+            for name, value in task_flags(self.folder, self.own.flags).items()
+            if [*known_to(self.words, [name])] and value != self.own.flags[name]
+        ]
+
+    def untried(self) -> dict[int, str]:
+        return {number: line for number, line in own_lines(self.script).items() if number not in self.lines_run}
+
     def steps(self, words: list[str], **options: Any) -> Steps:
+        return self.run(words, **options).steps
+
+    def run(self, words: list[str], **options: Any) -> Trial:
         ended = trial(words, **options)
         if ended.returncode is None:
             raise Failure(f"The run had not ended after {PATIENCE} seconds. Do all ranks make the same calls?")
         if ended.returncode:
             raise Failure("The run failed:\n" + "\n".join(ended.stderr.strip().splitlines()[-12:]))
+        if words[0] == self.script:
+            self.lines_run |= ended.value.lines
         return ended.value
 
     def command(self, **changes: Any) -> list[str]:
@@ -132,6 +157,23 @@ class Check:
     def is_same(self, ranks: int | None = None, skip_zeros: bool = True, **changes: Any) -> None:
         compare(self.steps(self.command(**changes), ranks=ranks, skip_zeros=skip_zeros), self.baseline)
 
+    def clips_once(self) -> None:
+        norms = [float(gradient.norm()) for step in self.baseline.values() for gradient in step.gradients]
+        limit = min(filter(None, norms), default=1) / 10  # so that a micro-batch's gradient is above it too
+        whole = self.steps(self.command(max_grad_norm=limit))
+        parallel = "ddp" if "fsdp" in self.failed else "fsdp"
+        compare(
+            self.steps(self.command(max_grad_norm=limit, micro_batch_tokens=100, parallel=parallel), ranks=2), whole
+        )
+
+    def evaluates(self) -> None:
+        found = self.run(self.command(eval_dataset=self.folder / f"held-out-{rows_file(self.own.flags)}", eval_every=1))
+        # Fine-tuning has no completions to describe, so its evaluation has only a loss.
+        for step in range(STEPS + 1) if "reward" in self.own.flags else found.evaluated:
+            if (scored := found.evaluated.get(step, 0)) != HELD_OUT:
+                raise Failure(f"The evaluation at step {step} scored {scored} of the {HELD_OUT} held-out prompts.")
+        compare(found.steps, self.baseline)
+
     def resumes(self) -> None:
         words = self.command(resume=True)
         # As late as possible, so that more state has changed. gpo.py finishes the step that the signal arrives in.
@@ -151,6 +193,8 @@ class Check:
             "micro-batches": ("the same with small micro-batches", partial(self.is_same, micro_batch_tokens=100)),
             "ddp": ("the same on two ranks, under DDP", partial(self.is_same, ranks=2)),
             "fsdp": ("the same on two ranks, under FSDP", partial(self.is_same, ranks=2, parallel="fsdp")),
+            "clipping": ("the same when split, with a clipped gradient", self.clips_once),
+            "evaluation": ("the same with evaluations, which score every held-out prompt", self.evaluates),
             "fast-path": ("the same with --no-fast-path", partial(self.is_same, fast_path=False)),
             "resume": ("the same across a stop and a resume", self.resumes),
         }
@@ -162,7 +206,7 @@ class Check:
 
     def failures(self, *names: str) -> dict[str, str]:
         """Print a line for each property, or for those named. Returns what was seen of those that fail."""
-        failed: dict[str, str] = {}
+        failed = self.failed
         for name, (text, test) in self.properties().items():
             if names and name not in names:
                 continue
@@ -184,9 +228,17 @@ def main(args: argparse.Namespace) -> None:
     transformers.logging.disable_progress_bar()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # two ranks would need two GPUs, and a GPU rounds differently in each run
     with tempfile.TemporaryDirectory(prefix="plainrl-check-") as folder:
+        check = Check(args.script, args.flags, Path(folder), args.same_as)
+        missing = {*args.only} - check.properties().keys()
+        require(not missing, f"--only {', '.join(missing)} does not apply to this script with these flags.")
         say(f"Checking {args.script}, with a tiny model and the check's own data, reward and sizes.")
-        if Check(args.script, args.flags, Path(folder), args.same_as).failures():
+        if replaced := check.replaced():
+            say(f"It replaces your {', '.join(replaced)}.")
+        if check.failures(*args.only):
             raise SystemExit(1)
+        if untried := check.untried():
+            say("NOT TRIED: these lines of yours never ran. Pass flags that reach them within four steps.")
+            say("\n".join(f"{number:6}  {line}" for number, line in untried.items()))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import importlib.util
 import sys
 from dataclasses import dataclass, fields
+from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +15,8 @@ from benchmark.lib.processes import as_main, fork
 from common import Run
 from common.errors import UserError, require
 from common.run.code import digest
+
+FOUR = ("grpo.py", "rloo.py", "ppo.py", "gpo.py")
 
 
 @dataclass
@@ -26,7 +30,7 @@ class Description(BaseException):
 
 def find(script: str) -> str:
     """A file, or one of the four scripts wherever it is installed."""
-    if not Path(script).is_file() and script in ("grpo.py", "rloo.py", "ppo.py", "gpo.py"):
+    if not Path(script).is_file() and script in FOUR:
         spec = importlib.util.find_spec(script.removesuffix(".py"))
         script = spec.origin if spec and spec.origin else script
     require(Path(script).is_file() and script.endswith(".py"), f"{script} is not a Python file.")
@@ -63,3 +67,16 @@ def describe(script: str, words: list[str]) -> Description:
         cause = (ended.stdout + ended.stderr).strip()[-2000:] or "It made no `Run`, as the four scripts do."
         raise UserError(f"{script} does not start with these flags:\n{cause}")
     return Description(*ended.value)
+
+
+def own_lines(script: str) -> dict[int, str]:
+    """The lines that have code, by their numbers, without those of the script that this one was copied from."""
+    text = Path(script).read_bytes()
+    lines, codes, has_code = text.splitlines(), [compile(text, script, "exec")], set()
+    for code in codes:
+        has_code |= {number for *_, number in code.co_lines()}
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    parents = [Path(find(name)).read_bytes().splitlines() for name in FOUR]
+    closest = max((SequenceMatcher(None, parent, lines) for parent in parents), key=SequenceMatcher.ratio)
+    copied = {i for _, start, size in closest.get_matching_blocks() for i in range(start + 1, start + size + 1)}
+    return {i: line.decode(errors="replace") for i, line in enumerate(lines, 1) if i in has_code - copied}

@@ -3,10 +3,12 @@
 import os
 import random
 import signal
+import sys
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -20,13 +22,13 @@ from benchmark.lib.processes import Ended, as_main, fork
 from benchmark.lib.scripts import skippers
 from common import Meter, Run, ranks
 
-STEPS, LONGEST = 4, 12
+STEPS, LONGEST, HELD_OUT = 4, 12, 17
 PATIENCE = 120  # seconds for a run, which takes about two
 
 
-def reward(completion_ids: list[list[int]], level: list[float | None], **_: Any) -> list[float]:
-    """0, 0.5 or 1, by a hash of the tokens. A row with a `level` gives all its completions that."""
-    hashed = [zlib.crc32(bytes(ids)) % 3 / 2 for ids in completion_ids]
+def reward(completion_ids: list[list[int]], level: list[float | None], **_: Any) -> list[float | None]:
+    """0, 0.5, 1 or sometimes None, by a hash of the tokens. A row with a `level` gives all its completions that."""
+    hashed = [(0, 0, 0.5, 0.5, 1, 1, None)[zlib.crc32(bytes(ids)) % 7] for ids in completion_ids]
     return [score if same is None else same for score, same in zip(hashed, level, strict=True)]
 
 
@@ -36,24 +38,28 @@ def environment(messages: list[Row], row: Row) -> list[Row] | None:
 
 
 def write_task(folder: Path) -> None:
-    """Two models, and nine rows. Three have equal rewards, so any seven rows have such a group."""
+    """Two models, nine rows to train on and more to evaluate. Any seven training rows have one of equal rewards."""
     for seed, name in enumerate(("policy", "other")):
         tiny.build("llama", folder / name, seed)
     rng, prompts, groups = random.Random(0), [], []
-    for number, level in enumerate([0.0, 0.0, 1.0, *[None] * 6]):
+    for number, level in enumerate([0.0, 0.0, 1.0, *[None] * (6 + HELD_OUT)]):
         row = {"prompt": f"add {'1+' * number}2=", "answer": str(number + 2)}
         texts = ["".join(rng.choices("abcdefgh12345", k=rng.randint(1, LONGEST - 2))) for _ in range(3 + number % 4)]
         rewards = [(number + i) % 3 / 2 if level is None else level for i in range(len(texts))]
         prompts.append(row | {"level": level})
-        groups.append(row | {"completions": texts, "rewards": rewards})
-    write_jsonl(folder / "prompts.jsonl", prompts)
-    write_jsonl(folder / "groups.jsonl", groups)
+        groups.append(row | {"completions": [*texts, "unscored"], "rewards": [*rewards, None]})
+    for name, rows in {"prompts": prompts, "groups": groups}.items():
+        write_jsonl(folder / f"{name}.jsonl", rows[:-HELD_OUT])
+        write_jsonl(folder / f"held-out-{name}.jsonl", rows[-HELD_OUT:])
+
+
+def rows_file(own: Row) -> str:
+    return "prompts.jsonl" if "reward" in own else "groups.jsonl"
 
 
 def task_flags(folder: Path, own: Row) -> Row:
     """What replaces a script's `own` flags: its model, data, reward, sizes and files. The algorithm's flags stay."""
-    rows = "prompts.jsonl" if "reward" in own else "groups.jsonl"
-    values: Row = {"model": folder / "policy", "dataset": folder / rows}
+    values: Row = {"model": folder / "policy", "dataset": folder / rows_file(own)}
     values |= {"reward": "none" if own.get("reward") == ["none"] and not own.get("env") else f"{__name__}:reward"}
     values |= {name: folder / "other" for name in ("reference", "teacher") if own.get(name)}
     values |= {"env": f"{__name__}:environment"} if own.get("env") or own.get("tools") else {}
@@ -87,13 +93,19 @@ class Step:
     skipped: bool = False  # for a gradient that was not finite
 
 
+@dataclass
+class Trial:
+    steps: dict[int, Step] = field(default_factory=dict)  # those that were finished, by their numbers
+    evaluated: dict[int, int] = field(default_factory=dict)  # for each evaluation's step, its different prompts
+    lines: set[int] = field(default_factory=set)  # of the script, those that ran
+
+
 class Recorder:
     """It watches a script from outside, through torch's optimizer hooks and the methods of `Run`."""
 
     def __init__(self, stop_after: int | None, skip_zeros: bool) -> None:
         self.stop_after, self.skip_zeros = stop_after, skip_zeros
-        self.steps: dict[int, Step] = {}
-        self.current = Step()
+        self.trial, self.current = Trial(), Step()
 
     def flat(self, optimizer: torch.optim.Optimizer, gradients: bool) -> Tensor:
         parts = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -108,7 +120,11 @@ class Recorder:
     def after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.current.updates[-1] += self.flat(optimizer, gradients=False)
 
-    def run(self, words: list[str]) -> dict[int, Step]:
+    def trace(self, frame: FrameType, *_: Any) -> Any:
+        self.trial.lines.add(frame.f_lineno)
+        return self.trace
+
+    def run(self, words: list[str]) -> Trial:
         start, log, stop_if_asked = Run.__init__, Run.log, Run.stop_if_asked
 
         def starting(run: Run, script_file: str, *rest: Any, **named: Any) -> None:
@@ -118,10 +134,12 @@ class Recorder:
 
         def logging(run: Run, step: int, meter: Meter) -> None:
             log(run, step, meter)
+            if meter.held_out:
+                self.trial.evaluated[step] = len({episode.prompt.id for episode in meter.held_out})
             skipped = bool(meter.result().get("skipped_updates"))
             if step and (meter.episodes or self.current.gradients or skipped):
                 self.current.completions, self.current.skipped = [episode.ids for episode in meter.episodes], skipped
-                self.steps[step], self.current = self.current, Step()
+                self.trial.steps[step], self.current = self.current, Step()
 
         def stopping(run: Run, after: int) -> None:
             stop_if_asked(run, after)
@@ -132,15 +150,18 @@ class Recorder:
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
         with patch.multiple(Run, __init__=starting, log=logging, stop_if_asked=stopping):
+            script = words[0]
+            sys.settrace(lambda frame, *_: self.trace if frame.f_code.co_filename == script else None)
             try:
                 as_main(words)
             except SystemExit as stop:
-                if stop.code and stop.code != 128 + signal.SIGTERM and not any(x.skipped for x in self.steps.values()):
+                diverged = any(step.skipped for step in self.trial.steps.values())
+                if stop.code and stop.code != 128 + signal.SIGTERM and not diverged:
                     raise
-        return self.steps
+        return self.trial
 
 
 def trial(words: list[str], ranks: int | None = None, stop_after: int | None = None, skip_zeros: bool = True) -> Ended:
-    """Its `value` has each finished step by its number."""
+    """Its `value` is the Trial."""
     call = partial(Recorder(stop_after, skip_zeros).run, words)
     return fork(call, ranks=ranks, env={"CUDA_VISIBLE_DEVICES": ""}, timeout=PATIENCE)

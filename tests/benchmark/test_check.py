@@ -5,10 +5,9 @@ from argparse import Namespace
 
 import processes  # noqa: F401, has the trials forked from the tests' server
 import pytest
-from support import ROOT
+from support import ROOT, edited
 
 from benchmark.check import Check, main
-from benchmark.lib.recipes import apply_diff
 from common.errors import UserError
 
 pytestmark = pytest.mark.slow
@@ -16,6 +15,7 @@ PAGE = (ROOT / "docs/forking.md").read_text()
 FIRST_TRY, SECOND_TRY = re.findall(r"```diff\n(.*?)```", PAGE, re.S)[:2]
 BACKWARD = "                (loss * ranks.world_size()).backward()"
 BACKWARD += "  # DDP and FSDP average over ranks, and we want the sum\n"
+BEGUN = "    mine = task.begin(new_episodes(prompts, args.group_size, seed=(args.seed, step, attempt)))\n"
 PREPARED = "    experience = Experience(episodes, lengths, set(useful), tokens)\n"
 
 
@@ -40,7 +40,7 @@ MISTAKES = {
     "a running baseline in a global": (
         before("SKIP_ZERO_ADVANTAGE = True\n", "MEANS = []")
         + "@@\n"
-        + before(PREPARED, "MEANS.append(float(rewards.mean()))", 'tokens["advantage"] /= sum(MEANS) / len(MEANS)'),
+        + before(PREPARED, "MEANS.append(float(rewards.nanmean()))", 'tokens["advantage"] /= sum(MEANS) / len(MEANS)'),
         "resume",
         "micro-batches",
     ),
@@ -74,6 +74,27 @@ MISTAKES = {
         "fsdp",
         "ddp",
     ),
+    "prompts chosen inside rollout": (
+        before(BEGUN, "prompts = sorted(prompts, key=lambda prompt: len(prompt.ids))[: args.prompts_per_step]"),
+        "evaluation",
+        "finite",
+    ),
+    "state that an evaluation changes": (
+        before("SKIP_ZERO_ADVANTAGE = True\n", "CALLS = []")
+        + "@@\n"
+        + before(BEGUN, "CALLS.append(0)", "attempt = len(CALLS)"),
+        "evaluation",
+        "finite",
+    ),
+    "a clip after each micro-batch": (
+        before(
+            '            meter.average(stats | {"sampler_gap": sampler_gap})\n',
+            "nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm or math.inf)",
+        ),
+        "clipping",
+        "micro-batches",
+    ),
+    "a mean with an unscored completion": (before(PREPARED, 'tokens["advantage"] /= rewards.mean()'), "finite", None),
     "a std of 0": (before(PREPARED, 'tokens["advantage"] /= tokens["advantage"] * 0'), "finite", None),
     "a detached log-probability": (
         "-    log_ratio = logp - old_logp\n+    log_ratio = 0 * logp\n",
@@ -84,7 +105,7 @@ MISTAKES = {
 
 
 def checker(folder, diff, *words, **options):
-    (folder / "mine.py").write_text(apply_diff((ROOT / "grpo.py").read_text(), diff))
+    (folder / "mine.py").write_text(edited("grpo", diff))
     return Check(str(folder / "mine.py"), words, folder, **options)
 
 
@@ -99,7 +120,7 @@ def test_a_mistake_fails_its_property_and_not_another(tmp_path, capsys, name):
 def test_the_worked_example_prints_what_the_page_shows_and_exits_with_1(tmp_path, capsys):
     checker(tmp_path, FIRST_TRY)
     with pytest.raises(SystemExit, match="1"):
-        main(Namespace(script=f"{tmp_path}/mine.py", flags=[], same_as=None))
+        main(Namespace(script=f"{tmp_path}/mine.py", flags=[], same_as=None, only=["finite", "micro-batches", "ddp"]))
     shown = re.search(r"```text\n(.*?)\.\.\.\n```", PAGE, re.S)[1]
     assert re.sub(r"\d", "", shown) in re.sub(r"\d", "", capsys.readouterr().out)
 
@@ -120,6 +141,29 @@ def test_a_fork_that_imports_its_parent_is_checked_under_a_whole_command_line(tm
 def test_a_crash_shows_its_traceback_and_a_bad_flag_is_refused(tmp_path, capsys):
     failures = checker(tmp_path, before(PREPARED, "tokens['nothing']")).failures()
     assert [*failures] == ["finite"] and "KeyError: 'nothing'" in failures["finite"]
-    assert capsys.readouterr().out.count("not checked") == 6
+    assert capsys.readouterr().out.count("not checked") == 8
     with pytest.raises(UserError, match="(?s)does not start.*--colour"):
         checker(tmp_path, "", "--colour", "red")
+
+
+def test_an_evaluation_that_misses_a_new_argument_fails(tmp_path):
+    text = edited("grpo", "").replace("attempt: int = 0", "attempt: int")
+    (tmp_path / "mine.py").write_text(text.replace("step), args, meter, step)", "step), args, meter, step, 0)"))
+    failures = Check(str(tmp_path / "mine.py"), [], tmp_path).failures("finite", "evaluation")
+    assert [*failures] == ["evaluation"] and "'attempt'" in failures["evaluation"]
+
+
+def test_it_names_the_lines_that_never_ran_and_the_flags_that_it_replaced(tmp_path, capsys):
+    unused = before("SKIP_ZERO_ADVANTAGE = True\n", "def my_loss(logp):", '    """Unused."""', "    return -logp")
+    checker(tmp_path, unused + "@@\n" + before(BEGUN, "if step > 50:", "    prompts = prompts[:1]"))
+    words = ["--steps=900", "--epochs", "2", "--no-fast-path", "--parallel", "ddp", "--reward", "answer"]
+    main(Namespace(script=f"{tmp_path}/mine.py", flags=words, same_as=None, only=["finite"]))
+    printed, _, untried = capsys.readouterr().out.partition("NOT TRIED")
+    assert "replaces your --reward, --steps, --fast-path." in printed and printed.count("ok    ") == 1
+    assert [line.split(maxsplit=1)[1] for line in untried.splitlines()[1:]] == ["prompts = prompts[:1]", "return -logp"]
+
+
+@pytest.mark.parametrize("command", ["ppo.py", "gpo.py --loss-type sft"])
+def test_the_scripts_that_have_no_recipe_pass(tmp_path, command):
+    script, *words = command.split()
+    assert not Check(str(ROOT / script), words, tmp_path).failures("finite", "clipping", "evaluation")

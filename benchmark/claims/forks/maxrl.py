@@ -7,8 +7,8 @@ from common import launch
 
 
 def group_advantages(rewards: Tensor, scale: str, eps: float = 1e-4) -> Tensor:
-    mean = rewards.mean(dim=1, keepdim=True)
-    return (rewards - mean) / (mean + eps)
+    mean = rewards.nanmean(dim=1, keepdim=True)
+    return ((rewards - mean) / (mean + eps)).nan_to_num(0)  # an unscored completion gets no advantage
 
 
 if __name__ == "__main__":
