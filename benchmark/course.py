@@ -1,7 +1,8 @@
 """Do the course from its own text, on several starting models, and check its outcomes: `python -m benchmark.course`.
 
-The pages' bash blocks are run in order, with every `--seed 0` changed. A python or diff block whose first line names a
-file is added or applied to that file. An outcome is a table row, about a command that ends with a comment like `# A`.
+The pages' bash blocks are run in order, with every `--seed 0` changed. A python block whose first line names a file is
+added to that file, and a diff is applied. An outcome is a table row, about a command that ends with a comment
+like `# A`.
 """
 
 import re
@@ -18,7 +19,6 @@ import tyro
 from benchmark.lib.command import launch
 from benchmark.lib.curves import aligned, read_curves
 from benchmark.lib.files import ROOT, new_scratch
-from benchmark.lib.recipes import apply_diff
 from benchmark.lib.store import Results, StoreFlags, origin, publish
 from benchmark.lib.sweep import Job, execute
 from common.errors import require
@@ -59,10 +59,11 @@ def outcomes(section: str) -> dict[str, re.Match[str]]:
 
 
 def edit_files(section: str) -> None:
-    for kind, name, code in re.findall(r"```(python|diff)\n# (\S+\.py)\n(.*?)```", section, re.DOTALL):
-        path = ROOT / name
-        source = path.read_text() if path.exists() else ""
-        path.write_text(apply_diff(source, code) if kind == "diff" else source + code)
+    for name, code in re.findall(r"```python\n# (\S+\.py)\n(.*?)```", section, re.DOTALL):
+        with (ROOT / name).open("a") as file:
+            file.write(code)
+    for diff, name in re.findall(r"```diff\n(--- a/(\S+).*?)```", section, re.DOTALL):
+        subprocess.run(["patch", "--silent", "--no-backup-if-mismatch", ROOT / name], input=diff, text=True, check=True)
 
 
 def series(words: list[str], printed: str) -> dict[str, list[float]]:

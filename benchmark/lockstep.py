@@ -18,6 +18,7 @@ from benchmark import trl_peer
 from benchmark.lib import tiny, workloads
 from benchmark.lib.files import Row, write_jsonl
 from benchmark.lib.measure import flags
+from benchmark.lib.recipes import write_recipe
 from benchmark.lib.runs import metrics, rollouts, train
 from benchmark.lib.store import Results, StoreFlags, publish
 
@@ -44,6 +45,14 @@ SAME: list[tuple[str, Row]] = [
     ("rloo", KL | {"minibatches": 2, "normalize_advantages": True}),
     ("rloo", KL | {"model": "gpt2"}),
 ]
+# Forks of grpo.py from examples/recipes: their flags, and the settings that give TRL the same method.
+RECIPES: dict[str, tuple[Row, Row]] = {
+    "two-sided-clip": ({"delta": 1.21} | REUSE, {"delta": 1.21}),
+    "gdpo": (
+        {"reward_weights": [1.0, 0.5]} | NO_CLIP,
+        {"reward_weights": [1.0, 0.5], "multi_objective_aggregation": "normalize_then_sum"},
+    ),
+}
 # Our flags, and the settings in which TRL keeps its own way. The two that start with `own_` are not TRL's names.
 DIFFERENT: dict[str, tuple[str, Row, Row]] = {
     "Decay of the learning rate": ("grpo", {"lr_schedule": "linear"} | REUSE, {}),
@@ -60,29 +69,41 @@ DIFFERENT: dict[str, tuple[str, Row, Row]] = {
 }
 
 
-def compare(script: str, options: Row, own_order: bool = False, own_positions: bool = False, **theirs: object) -> Row:
+def compare(
+    script: str, options: Row, recipe: str = "", own_order: bool = False, own_positions: bool = False, **theirs: object
+) -> Row:
     """`gap` is the distance between the two final weights, over the distance that ours have moved."""
     quiet = io.StringIO()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         folder = Path(scratch)
         steps = UPDATES // (options.get("epochs", 1) * options.get("minibatches", 1))
+        rewards = [workloads.varied, workloads.largest_id][: len(options.get("reward_weights", [1]))]
         values = options | dict(
             model=tiny.build(options.get("model", "llama"), folder / "start", attention_dropout=0.0),
             dataset=(write_jsonl(folder / "rows.jsonl", [{"prompt": f"say {7**i}"} for i in range(12)]),),
-            reward=(f"{workloads.__file__}:varied",),
+            reward=tuple(f"{workloads.__file__}:{reward.__name__}" for reward in rewards),
             steps=steps,
             prompts_per_step=4,
             group_size=4,
             max_new_tokens=10,
             learning_rate=1e-3,
         )
-        ours = train(script, **values, precision="float32", save_rollouts=True, output_dir=f"{folder}/ours")
+        if recipe:
+            write_recipe(recipe, folder / f"{recipe}.py")
+        with patch.object(sys, "path", [scratch, *sys.path]), patch.object(sys, "dont_write_bytecode", True):
+            ours = train(
+                recipe or script, **values, precision="float32", save_rollouts=True, output_dir=f"{folder}/ours"
+            )
+        sys.modules.pop(recipe, None)  # its file is about to be deleted
 
+        shared = {name: value for name, value in values.items() if name in trl_peer.TRANSLATED[script]}
         args = trl_peer.flags_of(script)(
-            **values, micro_batch=4, pass_positions=not own_positions, output_dir=f"{folder}/trl"
+            **shared, micro_batch=4, pass_positions=not own_positions, output_dir=f"{folder}/trl"
         )
         recorder = trl_peer.Recorder(script, args)
-        trainer = trl_peer.group_trainer(script, args, recorder, **{"bf16": False, "disable_tqdm": True} | theirs)
+        trainer = trl_peer.group_trainer(
+            script, args, recorder, rewards, **{"bf16": False, "disable_tqdm": True} | theirs
+        )
 
         def replay(*_: object) -> object:
             ids = [ids for group in rollouts(ours, recorder.step + 1) for ids in group["completion_ids"]]
@@ -112,6 +133,9 @@ def main(args: StoreFlags) -> None:
     for script, options in SAME:
         name = " ".join([f"{script}.py", *flags(**options)])
         same[name] = results.get(name, options, partial(compare, script, options))
+    for recipe, (options, theirs) in RECIPES.items():
+        name = " ".join([f"{recipe}.diff", *flags(**options)])
+        same[name] = results.get(name, options, partial(compare, "grpo", options, recipe, **theirs))
     rows = [[f"`{name}`", f"{run['clipped']:.0%}", f"{run['gap']:.0e}"] for name, run in same.items()]
     publish(args.results, "lockstep", ["Command", "Clipped, at most", "Gap"], rows)
     rows = []

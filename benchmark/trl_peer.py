@@ -132,8 +132,8 @@ def add_positions(_: Any, inputs: Any, named: Row) -> tuple[Any, Row]:
     return inputs, named
 
 
-def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) -> Any:
-    """TRL's GRPOTrainer or RLOOTrainer. `changes` override its settings."""
+def group_trainer(script: str, args: Any, recorder: Recorder, rewards: Any = None, **changes: Any) -> Any:
+    """TRL's GRPOTrainer or RLOOTrainer. `rewards` replace our summed reward, and `changes` override its settings."""
     import trl  # only now, because PPO needs another version
 
     settings = training_settings(args, recorder) | dict(
@@ -181,7 +181,7 @@ def group_trainer(script: str, args: Any, recorder: Recorder, **changes: Any) ->
         options["peft_config"] = LoraConfig(
             task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
         )
-    trainer = kind(args.model, recorder.reward, config(**settings | changes), rows, **options)
+    trainer = kind(args.model, rewards or recorder.reward, config(**settings | changes), rows, **options)
     if args.pass_positions:
         for model in filter(None, (trainer.model, trainer.ref_model)):
             model.base_model.register_forward_pre_hook(add_positions, with_kwargs=True)

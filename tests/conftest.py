@@ -18,12 +18,12 @@ if not os.environ.get("PLAINRL_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when transformers first imports it
 
-from support import ROOT, function  # noqa: E402
+from support import edited, function  # noqa: E402
 
 from benchmark.gpu import rehearsal  # noqa: E402
 from benchmark.lib import tiny  # noqa: E402
 from benchmark.lib.files import write_jsonl  # noqa: E402
-from benchmark.lib.recipes import apply_diff  # noqa: E402
+from benchmark.lib.recipes import write_recipe  # noqa: E402
 from common.fast import attention  # noqa: E402
 from common.kernels import logprobs  # noqa: E402
 from common.kernels.trial import Trial  # noqa: E402
@@ -131,14 +131,28 @@ def light(small):
 
 @pytest.fixture
 def fork(tmp_path, monkeypatch):
-    """Saves a script with a diff applied, and returns the name under which `train` finds it."""
+    """Saves a script with some edits, and returns the name under which `train` finds it."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def make(script, diff="", name="mine"):
-        (tmp_path / f"{name}.py").write_text(apply_diff((ROOT / f"{script}.py").read_text(), diff))
+        (tmp_path / f"{name}.py").write_text(edited(script, diff))
         importlib.invalidate_caches()
         sys.modules.pop(name, None)
+        return name
+
+    return make
+
+
+@pytest.fixture
+def recipe(fork, tmp_path):
+    """The same for a recipe, in whose result one text may be replaced."""
+
+    def make(title, old="", new="", name="mine"):
+        path = tmp_path / f"{fork('grpo', name=name)}.py"
+        write_recipe(title, path)
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
         return name
 
     return make

@@ -10,7 +10,6 @@ import torch
 
 from benchmark.lib import naive
 from benchmark.lib.measure import flags
-from benchmark.lib.recipes import recipes
 from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train
 from common import Tokenizer
 from common.fast.path import FastPath
@@ -23,11 +22,20 @@ ONLINE = SCRIPTS[:3]
 FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "phi", "granite", "mixtral", "window"]
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 DIGITS = f"{ROOT}/benchmark/lib/workloads.py:digits"
-GUIDE = recipes()
 
 
 def function(name):
     return f"{ROOT}/tests/functions.py:{name}"
+
+
+def edited(script, edits):
+    """A script's text, with lines that begin with +, - or a space edited in. `@@` separates the places."""
+    text = (ROOT / f"{script}.py").read_text()
+    for place in filter(None, edits.split("@@\n")):
+        old, new = ("".join(line[1:] for line in place.splitlines(True) if line[0] in signs) for signs in (" -", " +"))
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return text
 
 
 def load_policy(folder, fast_path=True, **settings):

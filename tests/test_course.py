@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+import shutil
 from functools import partial
 
 import pytest
@@ -14,7 +15,6 @@ import grpo
 from benchmark import course
 from benchmark.claims import optimum
 from benchmark.lib.files import STORED
-from benchmark.lib.recipes import apply_diff
 from benchmark.lib.store import markdown
 from examples import minimal_grpo
 from examples.course import check
@@ -80,9 +80,11 @@ def test_the_checker_names_each_mistake(name):
     ],
 )
 def test_the_check_of_the_ranks_names_each_mistake(tmp_path, right, wrong, message):
-    (diff,) = re.findall(r"# runs/course/my_ddp.py\n(.*?)```", TEXT, re.S)
-    solution = apply_diff((ROOT / "examples/minimal_grpo.py").read_text(), diff)
-    (tmp_path / "mine.py").write_text(solution.replace(right, wrong))
+    mine = shutil.copy(ROOT / "examples/minimal_grpo.py", tmp_path / "mine.py")
+    course.edit_files(
+        re.search(r"```diff\n--- a/\S+my_ddp.*?```", TEXT, re.S)[0].replace("runs/course/my_ddp.py", str(mine))
+    )
+    mine.write_text(mine.read_text().replace(right, wrong))
     optimum.TOY.write(tmp_path, seed=0)
     flags = f"--model {tmp_path} --dataset {tmp_path}/train.jsonl --steps 1 --max-new-tokens 4".split()
     words = [f"{ROOT}/examples/course/check_ranks.py", f"{tmp_path}/mine.py", *flags]

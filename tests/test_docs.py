@@ -20,6 +20,7 @@ from torch.distributed.run import get_args_parser
 from benchmark import check, sweep
 from benchmark.lib.files import write_jsonl
 from benchmark.lib.measure import flags as as_flags
+from benchmark.lib.recipes import RECIPES
 from benchmark.lib.runs import metrics, train
 
 PAGES = {
@@ -50,7 +51,7 @@ def test_every_flag_in_the_docs_exists():
         *("benchmark.claims.__main__", "benchmark.claims.shared.measure", "benchmark.course"),
         *(
             f"benchmark.{x}"
-            for x in ("speed", "evaluate", "size", "plot", "view", "logprobs", "learning", "gpu.__main__")
+            for x in ("speed", "evaluate", "size", "plot", "view", "logprobs", "learning", "gym", "gpu.__main__")
         ),
     ]
     fields = [field for name in modules for field in dataclasses.fields(importlib.import_module(name).Args)]
@@ -58,9 +59,8 @@ def test_every_flag_in_the_docs_exists():
     known = {f"--{field.name}" for field in fields} | {f"--no-{field.name}" for field in switches}
     known = {flag.replace("_", "-") for flag in known} | set(re.findall(r"--[\w-]+", get_args_parser().format_help()))
     known |= set(re.findall(r"--[\w-]+", check.PARSER.format_help() + sweep.PARSER.format_help()))
-    known |= {
-        f"--{name}".replace("_", "-") for name in re.findall(r"^\+    (\w+): ", PAGES[ROOT / "docs/forking.md"], re.M)
-    }
+    forks = PAGES[ROOT / "docs/forking.md"] + "".join(path.read_text() for path in RECIPES.values())
+    known |= {f"--{name}".replace("_", "-") for name in re.findall(r"^\+    (\w+): ", forks, re.M)}
     known.add("--shutdown-timeout")  # which torchrun 2.11 lacks, as the page says
     known |= {"--script", "--pass-positions"}  # the TRL peer's
     for path, text in PAGES.items():

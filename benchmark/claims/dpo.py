@@ -36,7 +36,7 @@ def pair(exact: Exact, row: int, replies: Sequence[int]) -> Row:
 
 def prepare(start: Path) -> None:
     """`covering` has samples of the starting model. All pairs of `narrow` have the same two replies."""
-    write_recipe("DPO", start / "dpo.py")
+    write_recipe("dpo", start / "dpo.py")
     exact, rows = Exact(TOY, start), [0, 1] * (STEPS * PAIRS // 2)
     sampled = [pair(exact, row, exact.reference[row].exp().multinomial(2).tolist()) for row in rows]
     write_jsonl(start / "covering.jsonl", sampled)

@@ -24,7 +24,7 @@ ARMS |= {f"{name}-{k}": f"{TRAINING} --staleness {k} {flags}" for k in AGES for 
 
 
 def prepare(start: Path) -> None:
-    write_recipe("Stale rollouts", start / "stale.py")
+    write_recipe("stale-rollouts", start / "stale.py")
 
 
 def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:

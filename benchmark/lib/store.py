@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from benchmark.lib.files import ROOT, STORED, Row, read_jsonl, replacing
-from benchmark.lib.recipes import recipes
 from common.errors import require
 
 
@@ -44,9 +43,8 @@ def machine() -> Row:
 def origin(flags: Any) -> Row:
     """All that decides a run. `code` is a hash of the source files, so it sees edits that are not committed."""
     require(STORED.is_dir(), "Our own benchmarks run from a clone of the repository, and this is an installed copy.")
-    patterns = ("*.py", "common/**/*.py", "common/**/*.c", "examples/*.py", "benchmark/**/*.py")
+    patterns = ("*.py", "common/**/*.py", "common/**/*.c", "examples/*.py", "examples/recipes/*", "benchmark/**/*.py")
     source = b"".join(path.read_bytes() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
-    source += str(recipes()).encode()
     return {"flags": flags, "code": hashlib.sha256(source).hexdigest()[:12], "machine": machine()}
 
 

@@ -28,6 +28,11 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(str(list(ids)).encode()) / 2**32 for ids in completion_ids]
 
 
+def largest_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A second reward, on a far larger scale."""
+    return [float(max(ids)) for ids in completion_ids]
+
+
 def digits(completions: list[str], **_: Any) -> list[float]:
     """1 for four digits, which a tiny model can learn in a few steps."""
     return [sum(character.isdigit() for character in text) / 4 for text in completions]

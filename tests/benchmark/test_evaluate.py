@@ -4,7 +4,7 @@ import os
 from unittest.mock import Mock
 
 import pytest
-from support import GUIDE, function
+from support import function
 
 import grpo
 from benchmark import evaluate
@@ -27,10 +27,10 @@ def scores(folder, **values):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "lora_alpha": 64.0}, {"name": "t5"}], ids=str)
-def test_a_forks_run_gets_its_own_scores_for_every_export(light, fork, data, options):
+def test_a_forks_run_gets_its_own_scores_for_every_export(light, recipe, data, options):
     held_out = {"eval_dataset": data["text"], "eval_prompts": 4, "eval_samples": 3, "eval_every": 2, "seed": 5}
     settings = light("grpo", **options, **held_out, steps=3, export_every=2, learning_rate=0.02)
-    run = train(fork(*GUIDE["SAPO"]), **settings)
+    run = train(recipe("sapo"), **settings)
     own = {row["step"]: (row["eval/reward/mean"], row["eval/length/mean"]) for row in metrics(run) if row["step"] != 1}
     assert scores(run, model=settings["model"]) == own and len(set(own.values())) == 3
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import tyro
 from processes import FORKS, as_main
-from support import DIGITS, GUIDE, ROOT, assert_same_gradient
+from support import DIGITS, ROOT, assert_same_gradient
 
 from benchmark import lockstep, trl_peer
 from benchmark.lib import naive, tiny
@@ -34,6 +34,14 @@ def apart():
 def test_trl_reaches_the_same_weights(apart, case):
     result = apart(lockstep.compare, *lockstep.SAME[case])
     assert result["gap"] < lockstep.TOLERANCE and result["clipped"] > 0
+
+
+@pytest.mark.parametrize("name", lockstep.RECIPES)
+def test_a_recipe_reaches_trls_weights_only_if_trl_uses_that_method(apart, name):
+    options, theirs = lockstep.RECIPES[name]
+    assert apart(lockstep.compare, "grpo", options, name, **theirs)["gap"] < lockstep.TOLERANCE
+    without = {key: value for key, value in theirs.items() if key == "reward_weights"}
+    assert apart(lockstep.compare, "grpo", options, name, **without)["gap"] > 10 * lockstep.TOLERANCE
 
 
 def test_a_small_known_difference_is_seen(apart):
@@ -110,13 +118,13 @@ def trls_dpo(start, reference, rows, folder):
     return loss.item(), {name: x.grad.tolist() for name, x in trainer.model.named_parameters(prefix="model")}
 
 
-def test_the_dpo_recipe_has_trls_loss_and_gradient(apart, small, fork, tmp_path):
+def test_the_dpo_recipe_has_trls_loss_and_gradient(apart, small, recipe, tmp_path):
     start, reference = (
         tiny.build("llama", tmp_path / x, seed, tokenizer=tiny.make_tokenizer(None)) for seed, x in enumerate("ab")
     )
     rows = [{"prompt": f"{n}+1=", "chosen": str(n + 1) * n, "rejected": "no idea"[n:]} for n in range(1, 5)]
     options = dict(model=start, reference=reference, dataset=write_jsonl(tmp_path / "pairs.jsonl", rows), beta=0.3)
-    run = train(fork(*GUIDE["DPO"]), **small("gpo", **options, steps=1, prompts_per_step=4, kl_coef=0.0))
+    run = train(recipe("dpo"), **small("gpo", **options, steps=1, prompts_per_step=4, kl_coef=0.0))
     loss, expected = apart(trls_dpo, start, reference, rows, tmp_path / "trl")
     assert metrics(run)[0]["dpo_loss"] == pytest.approx(loss, rel=1e-5) and abs(loss - math.log(2)) > 0.05
     assert_same_gradient(gradient(run, 1), {name: torch.tensor(x) for name, x in expected.items()})

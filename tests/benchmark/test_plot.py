@@ -124,7 +124,8 @@ def test_the_tables_have_students_interval_at_the_steps_that_all_seeds_reached(t
     other = folder_with(tmp_path / "other", rewards(0.2, None), prompt="c")
     # 4.303 * 0.1 / sqrt(3) = 0.248
     assert report(tmp_path, [*folders, other]).splitlines()[2:4] == [
-        "| `grpo prompt=a\\|'b $x_$` | 3 | 1 to 2 | 0.100 ± 0.000 | 0.500 ± 0.248 | 0.400, 0.500, 0.600 | 0.300 ± 0.124 |",
+        "| `grpo prompt=a\\|'b $x_$` | 3 | 1 to 2 | 0.100 ± 0.000 | 0.500 ± 0.248 | 0.400, 0.500, 0.600"
+        " | 0.300 ± 0.124 |",
         "| `grpo prompt=c` | 1 | 1 to 1 | 0.200 | 0.200 | 0.200 | 0.200 |",
     ]
     _, _, last, single = csv.reader((tmp_path / "runs.csv").open())

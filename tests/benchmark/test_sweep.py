@@ -55,10 +55,11 @@ def run(model, data, tmp_path, monkeypatch):
 
 
 def test_scripts_times_values_times_seeds(run):
-    folders = run("grpo.py mine.py --vary mask-truncated true false --seeds 4 5 --workers 2")
+    folders = run("mine.py grpo.py --vary mask-truncated true false --seeds 4 5 --workers 2")
     arms, notes = read_arms(folders)
     assert not notes and [sorted(arm.seeds) for arm in arms] == [[4, 5]] * 4
-    assert {arm.label for arm in arms} == {f"{x} mask_truncated={y}" for x in ("grpo", "mine") for y in (True, False)}
+    in_order = [f"{x} mask_truncated={y}" for x in ("mine", "grpo") for y in (True, False)]
+    assert [arm.label for arm in arms] == in_order  # so the plot's baseline is the first script that was named
 
 
 def test_any_change_makes_a_new_run_and_deletes_none(run, tmp_path):
@@ -80,7 +81,7 @@ def test_an_interrupted_sweep_goes_on_from_the_checkpoint(run, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run("grpo.py --seeds 0 1")
     first, second = sorted(tmp_path.glob("runs/sweep/*"))
-    assert len(metrics(first)) == 1 and not any(second.iterdir())
+    assert len(metrics(first)) == 1 and not any(second.glob("*.log"))
     assert run("grpo.py --seeds 0 1") == [] and "Resuming after step 1" in (first / "command-0.log").read_text()
     assert_same_run(first, *run("grpo.py --seeds 0 --output-dir runs/unbroken"), 2)
 

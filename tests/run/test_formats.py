@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import GUIDE, ROOT, contents, train_from_words
+from support import ROOT, contents, train_from_words
 
 import ppo
 from benchmark.lib import naive
@@ -65,10 +65,10 @@ def test_an_earlier_releases_run_resumes_on_other_rows_with_one_warning(tmp_path
 
 
 @pytest.mark.parametrize(("version", "script"), [("2", "replay"), ("3", "rloo")])
-def test_a_stored_run_resumes_as_if_it_had_not_stopped(tmp_path, monkeypatch, capsys, fork, version, script):
+def test_a_stored_run_resumes_as_if_it_had_not_stopped(tmp_path, monkeypatch, capsys, recipe, version, script):
     """The run of version 2 was made by the Replay fork of docs/forking.md, so it carries episodes."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats", tmp_path / "stored") / version)
-    fork(*GUIDE["Replay"], name="replay")
+    recipe("replay", name="replay")
     flags = {"model": "../1/start", "dataset": "../1/rows.jsonl", "reward": "overlong", "save_rollouts": True}
     flags |= {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 10, "learning_rate": 1e-3}
     flags |= {"holdout": 1, "steps": 3} | ({"kl_coef": 0.1, "loss_type": "grpo"} if script == "replay" else {})
@@ -100,9 +100,9 @@ def test_a_run_without_its_script_goes_on_under_a_forks_name_but_not_another_alg
 
 
 @pytest.mark.parametrize(("version", "script"), [("1", "ppo"), ("2", "replay"), ("3", "rloo")])
-def test_a_stored_run_resumes_with_its_own_flags(tmp_path, monkeypatch, fork, version, script):
+def test_a_stored_run_resumes_with_its_own_flags(tmp_path, monkeypatch, recipe, version, script):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats", tmp_path / "stored") / version)
-    fork(*GUIDE["Replay"], name="replay")
+    recipe("replay", name="replay")
     last = metrics(train_from_words(script, output_dir="run", resume=True, steps=3))[-1]
     assert (last["step"], last["learning_rate"]) == (3, 1e-3) and "reward/overlong/mean" in last
 

@@ -1,22 +1,27 @@
-"""Copies of the scripts, changed as a researcher would. Most of the changes are those of docs/forking.md."""
+"""Copies of the scripts, changed as a researcher would. Most of the changes are those of examples/recipes."""
 
 import importlib
 import json
+import math
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import make_dataclass
+from unittest.mock import Mock
 
 import pytest
 import torch
-from support import DIGITS, GUIDE, ROOT, assert_naive_gradient, assert_same_gradient, assert_same_run, function
+from support import DIGITS, ROOT, assert_naive_gradient, assert_same_gradient, assert_same_run, function
 
 import grpo
 from benchmark.check import Check
 from benchmark.lib import naive, tiny
-from benchmark.lib.recipes import write_recipe
+from benchmark.lib.files import write_jsonl
+from benchmark.lib.recipes import RECIPES, write_recipe
 from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train, weights
-from common import launch
+from common import Meter, launch
+from common.episodes import Episode
 from common.errors import UserError
 
 
@@ -30,24 +35,56 @@ def resumed(name, flags, unbroken):
     return train(name, **flags, resume=True)
 
 
-NEEDED = {"SAPO": "--epochs 2", "Stale rollouts": "--ratio-to-sampler", "An exact KL": "--kl-coef 0.1 --lora-rank 2"}
-NEEDED["A moving reference"] = "--kl-coef 0.1 --reference-mix 0.5"
+NEEDED = {"sapo": "--epochs 2", "stale-rollouts": "--ratio-to-sampler", "exact-kl": "--kl-coef 0.1 --lora-rank 2"}
+NEEDED |= {"moving-reference": "--kl-coef 0.1 --reference-mix 0.5", "two-sided-clip": "--epochs 2 --delta 1.25"}
+NEEDED["reinforce-plus-plus"] = "--kl-coef 0.1"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("title", GUIDE)
-def test_a_recipe_passes_the_check(tmp_path, title):
+@pytest.mark.parametrize("title", RECIPES)
+def test_a_recipe_passes_the_check_which_runs_all_its_lines(tmp_path, title):
     write_recipe(title, tmp_path / "mine.py")
-    failures = Check(str(tmp_path / "mine.py"), NEEDED.get(title, "").split(), tmp_path).failures()
-    assert [*failures] == (["fsdp"] if title == "Adafactor" else [])
+    check = Check(str(tmp_path / "mine.py"), NEEDED.get(title, "").split(), tmp_path)
+    assert [*check.failures()] == (["fsdp"] if title == "adafactor" else []) and not check.untried()
 
 
-def test_every_diff_of_the_guide_is_a_recipe_or_the_worked_example():
-    assert (ROOT / "docs/forking.md").read_text().count("```diff") == len(GUIDE) + 2
+@pytest.mark.parametrize("title", RECIPES)
+def test_git_and_patch_make_the_same_fork_and_the_guide_lists_it(tmp_path, title):
+    script = re.search(r"^--- a/(\S+)", RECIPES[title].read_text(), re.M)[1]
+    shutil.copy(ROOT / script, tmp_path)
+    subprocess.run(["git", "apply", RECIPES[title]], cwd=tmp_path, check=True)
+    write_recipe(title, tmp_path / "mine.py")
+    assert (tmp_path / script).read_text() == (tmp_path / "mine.py").read_text() != (ROOT / script).read_text()
+    assert f"recipes/{title}.diff) | `{script}` |" in (ROOT / "docs/forking.md").read_text()
 
 
-def test_a_stale_rollout_was_sampled_that_many_steps_earlier(light, fork):
-    name, options = fork(*GUIDE["Stale rollouts"]), {"steps": 4, "kl_coef": 0.0}
+def test_the_curriculum_leaves_out_prompts_whose_rewards_are_constant(light, recipe, tmp_path):
+    rows = [{"prompt": f"say {n}", "level": level} for n, level in enumerate((0.0, None, 1.0, None))]
+    options = {"dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "reward": "benchmark.lib.trials:reward"}
+    run = train(recipe("curriculum"), **light("grpo", **options, steps=4, prompts_per_step=2, group_size=8))
+    chosen = [{group["prompt"] for group in rollouts(run, step)} for step in range(1, 5)]
+    assert len(chosen[0] | chosen[1]) == 4 and chosen[2] == chosen[3] == {"say 1", "say 3"}
+
+
+def test_reinforce_plus_plus_standardizes_each_tokens_return_over_the_step(recipe):
+    module = importlib.import_module(recipe("reinforce-plus-plus"))
+    episodes = [Episode(None, ids=[0] * n, chosen=[True] * n, reward=r) for n, r in ((2, 1.0), (1, math.nan), (2, 0.0))]
+    policy, reference = (Mock(log_probs=lambda *_, x=x: x * torch.arange(1.0, 6)) for x in (-1, -2))
+    args = module.Args(group_size=1, kl_coef=0.1)
+    found = module.prepare(policy, reference, None, episodes, args, Meter()).tokens["advantage"]
+    returns = torch.tensor([1 - 0.3, 1 - 0.2, -0.9, -0.5])
+    assert found[2] == 0
+    torch.testing.assert_close(found[[0, 1, 3, 4]], (returns - returns.mean()) / (returns.std() + 1e-4))
+
+
+def test_masked_importance_sampling_drops_tokens_on_both_sides(recipe):
+    module = importlib.import_module(recipe("masked-importance-sampling"))
+    ratios = torch.tensor([0.4, 0.6, 1.9, 2.1])
+    assert module.tis_weights(ratios.log(), 0 * ratios, module.Args()).tolist() == pytest.approx([0, 0.6, 1.9, 0])
+
+
+def test_a_stale_rollout_was_sampled_that_many_steps_earlier(light, recipe):
+    name, options = recipe("stale-rollouts"), {"steps": 4, "kl_coef": 0.0}
     assert metrics(train(name, **light("grpo", **options, staleness=0))) == metrics(
         train("grpo", **light("grpo", **options))
     )
@@ -57,31 +94,31 @@ def test_a_stale_rollout_was_sampled_that_many_steps_earlier(light, fork):
     assert corrected[0]["clip_fraction"] == 0 < corrected[-1]["clip_fraction"]
 
 
-def test_remax_differs_and_learns(small, fork):
-    name = fork(*GUIDE["ReMax"])
+def test_remax_differs_and_learns(small, recipe):
+    name = recipe("remax")
     assert distance(train(name, **small("rloo", steps=1)), train("rloo", **small("rloo", steps=1)), 1) > 0.1
     options = {"reward": DIGITS, "steps": 25, "save_every": 0, "kl_coef": 0.0, "max_new_tokens": 4, "group_size": 8}
     rows = metrics(train(name, **small("rloo", **options)))
     assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.3
 
 
-def test_an_entropy_bonus_reaches_constant_groups(small, fork):
+def test_an_entropy_bonus_reaches_constant_groups(small, recipe):
     options = {"reward": function("constant"), "kl_coef": 0.0, "steps": 6, "save_every": 0}
     assert {row["grad_norm"] for row in metrics(train("grpo", **small("grpo", **options)))} == {0}
-    rows = metrics(train(fork(*GUIDE["An entropy bonus"]), **small("grpo", **options)))
+    rows = metrics(train(recipe("entropy-bonus"), **small("grpo", **options)))
     assert rows[-1]["entropy"] > rows[0]["entropy"] + 0.1
 
 
-def test_replayed_episodes_are_trained_and_survive_a_resume(small, fork):
-    name, options = fork(*GUIDE["Replay"]), {"learning_rate": 0.0, "kl_coef": 0.0, "loss_type": "grpo"}
+def test_replayed_episodes_are_trained_and_survive_a_resume(small, recipe):
+    name, options = recipe("replay"), {"learning_rate": 0.0, "kl_coef": 0.0, "loss_type": "grpo"}
     replayed, plain = (train(script, **small("grpo", **options)) for script in (name, "grpo"))
     first, second = gradient(plain, 1), gradient(plain, 2)
     assert_same_gradient(gradient(replayed, 2), {key: (first[key] + second[key]) / 2 for key in first})
     assert_same_run(resumed(name, small("grpo", **options), replayed), replayed, 2)
 
 
-def test_adafactor_differs_and_resumes_but_not_from_adamw(small, fork):
-    name = fork(*GUIDE["Adafactor"])
+def test_adafactor_differs_and_resumes_but_not_from_adamw(small, fork, recipe):
+    name = recipe("adafactor")
     unbroken = train(name, **small("grpo"))
     assert metrics(unbroken)[1]["kl"] != metrics(train("grpo", **small("grpo")))[1]["kl"]
     assert_same_run(resumed(name, small("grpo"), unbroken), unbroken, 2)
@@ -90,9 +127,9 @@ def test_adafactor_differs_and_resumes_but_not_from_adamw(small, fork):
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_sapo_is_grpo_until_a_rollout_is_reused(small, fork, epochs):
+def test_sapo_is_grpo_until_a_rollout_is_reused(small, recipe, epochs):
     options = {"steps": 1, "epochs": epochs, "kl_coef": 0.0}
-    sapo = train(fork(*GUIDE["SAPO"]), **small("grpo", **options))
+    sapo = train(recipe("sapo"), **small("grpo", **options))
     plain = train("grpo", **small("grpo", **options, loss_type="grpo"))
     assert distance(sapo, plain, 1) < 1e-5 if epochs == 1 else distance(sapo, plain, 1) > 0.01
 
@@ -105,9 +142,9 @@ def trained(name, small, **options):
 
 
 @pytest.mark.slow
-def test_a_moving_reference_is_the_average_of_the_policies(small, fork, tmp_path):
+def test_a_moving_reference_is_the_average_of_the_policies(small, recipe, tmp_path):
     start = tiny.build("llama", tmp_path / "start", dtype=torch.bfloat16)
-    flags = trained(fork(*GUIDE["A moving reference"]), small, model=start, reference_mix=0.5)
+    flags = trained(recipe("moving-reference"), small, model=start, reference_mix=0.5)
     mixed, first = naive.load(start).float(), weights(flags["output_dir"], 1)
     for name, weight in mixed.named_parameters(prefix="model"):
         weight.data = (weight.data + first[name]) / 2
@@ -116,9 +153,9 @@ def test_a_moving_reference_is_the_average_of_the_policies(small, fork, tmp_path
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
-def test_a_moving_reference_keeps_small_updates_in_bfloat16(small, fork, options):
+def test_a_moving_reference_keeps_small_updates_in_bfloat16(small, recipe, options):
     flags = small("grpo", precision="bfloat16", steps=1, learning_rate=1e-3, reference_mix=0.01, **options)
-    stored = tensors(train(fork(*GUIDE["A moving reference"]), **flags), 1)
+    stored = tensors(train(recipe("moving-reference"), **flags), 1)
     name = next(key.removeprefix("weights/") for key in stored if re.search("weights/.*up_proj.(lora_B|weight)", key))
     start = 0 if options else naive.load(flags["model"]).get_parameter(name.removeprefix("model."))
     moved, own = (stored[key] - start for key in (f"modules/reference/{name}", f"weights/{name}"))
@@ -127,14 +164,14 @@ def test_a_moving_reference_keeps_small_updates_in_bfloat16(small, fork, options
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
-def test_an_exact_kl_has_the_gradient_of_the_sum_over_the_vocabulary(small, fork, monkeypatch, options):
+def test_an_exact_kl_has_the_gradient_of_the_sum_over_the_vocabulary(small, recipe, monkeypatch, options):
     def forward(model, group, i, flags):
         """The KL is computed here, and `k3` only hands it on."""
         logp, hidden = plain_forward(model, group, i, flags)
         logp.whole = (model.get_output_embeddings()(hidden) / flags["temperature"]).log_softmax(1)
         return logp, hidden
 
-    flags = trained(fork(*GUIDE["An exact KL"]), small, kl_coef=3.0, **options)
+    flags = trained(recipe("exact-kl"), small, kl_coef=3.0, **options)
     plain_forward = naive.forward
     monkeypatch.setattr(naive, "forward", forward)
     monkeypatch.setattr(naive, "k3", lambda logp, ref: (logp.whole.exp() * (logp.whole - ref.whole)).sum(1))
@@ -142,8 +179,8 @@ def test_an_exact_kl_has_the_gradient_of_the_sum_over_the_vocabulary(small, fork
 
 
 @pytest.mark.slow
-def test_stages_share_the_plain_runs_first_half_and_then_branch(small, fork):
-    flags = trained(fork(*GUIDE["Sampling in stages"]), small, max_new_tokens=6)
+def test_stages_share_the_plain_runs_first_half_and_then_branch(small, recipe):
+    flags = trained(recipe("staged-sampling"), small, max_new_tokens=6)
     staged, plain = rollouts(flags["output_dir"], 1), rollouts(train("grpo", **small("grpo", max_new_tokens=6)), 1)
     for ours, theirs in zip(staged, plain, strict=True):
         assert {tuple(ids[:3]) for ids in ours["completion_ids"]} == {tuple(theirs["completion_ids"][0][:3])}
@@ -152,18 +189,16 @@ def test_stages_share_the_plain_runs_first_half_and_then_branch(small, fork):
     assert_naive_gradient("grpo", flags)
 
 
-def test_a_moving_reference_that_is_not_saved_earns_a_warning(small, fork, capsys):
-    script, diff = GUIDE["A moving reference"]
-    train(fork(script, diff.replace(", reference=reference)", ")")), **small("grpo", steps=0))
+def test_a_moving_reference_that_is_not_saved_earns_a_warning(small, recipe, capsys):
+    train(recipe("moving-reference", ", reference=reference)", ")"), **small("grpo", steps=0))
     assert "a resume will reset the moving reference" in capsys.readouterr().out
 
 
-def test_forced_tokens_are_marked_in_the_rollouts_and_not_trained_on(small, fork):
-    script, diff = GUIDE["Sampling in stages"]
-    second = "+        sample(policy, mine, "
-    force = "+        [e.extend([20, 21], chosen=False) for e in mine if not e.finished]\n"
+def test_forced_tokens_are_marked_in_the_rollouts_and_not_trained_on(small, recipe):
+    second = "        sample(policy, mine, "
+    force = "        [e.extend([20, 21], chosen=False) for e in mine if not e.finished]\n"
     flags = small("grpo")
-    groups = rollouts(train(fork(script, diff.replace(second, force + second)), **flags))
+    groups = rollouts(train(recipe("staged-sampling", second, force + second), **flags))
     assert any(mask[5:7] == [0, 0] for group in groups for mask in group.get("completion_masks", ()))
     assert_naive_gradient("grpo", flags)
 
@@ -184,11 +219,10 @@ def test_skipped_episodes_cannot_pass_for_data(light, fork, capsys):
     assert "no learning signal" in capsys.readouterr().out
 
 
-def test_a_value_that_cannot_be_carried_is_refused_after_one_step(small, fork):
-    script, diff = GUIDE["Replay"]
+def test_a_value_that_cannot_be_carried_is_refused_after_one_step(small, recipe):
     flags = small("grpo", steps=9, save_every=0)
     with pytest.raises(UserError, match="carried/replay/episodes, because of .*numpy"):
-        train(fork(script, diff.replace("replay.episodes, episodes\n", "[], np.ones(2)\n")), **flags)
+        train(recipe("replay", "replay.episodes, episodes\n", "[], np.ones(2)\n"), **flags)
     assert len(metrics(flags["output_dir"])) == 1
 
 
