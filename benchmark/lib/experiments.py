@@ -70,16 +70,17 @@ def gym_setup(task: str) -> list[str]:
     return [f"-m examples.gym $start --task {task} --seed $seed", fine_tuning]
 
 
-def gym(name: str, rate: str, steps: int = 80, tests: str = GYM_TESTS) -> list[str]:
+def gym(
+    name: str, rate: str, steps: int = 80, every: int = 20, tests: str = GYM_TESTS, decay: str = "linear"
+) -> list[str]:
     """Every arm makes one update from each 8 prompts x 8 completions, and has no KL term."""
-    training = f"--steps {steps} --learning-rate {rate} --lr-schedule linear --kl-coef 0"
-    every = 20 if tests == GYM_TESTS else 0
+    training = f"--steps {steps} --learning-rate {rate} --lr-schedule {decay} --kl-coef 0"
     if name in ("grpo", "rloo", "ppo"):  # a greedy score is the same from any program, so these need no exports
         return alone(f"{name}.py {GYM_TASK} {training} --epochs 1 {tests} --eval-every {every}")
     score = f"-m benchmark.evaluate {GYM_TASK} {tests} --eval-prompts None --seed $seed --output-dir $run"
     training += f" --export-every {every}"
     if name == "trl-grpo":
-        return [*alone(f"-m benchmark.trl_peer --script grpo {GYM_TASK} {training} --micro-batch 16"), score]
+        return [*alone(f"-m benchmark.trl_peer --script grpo {GYM_TASK} {training} --micro-batch 4"), score]
     if name == "sft":  # on the gold answers of the training prompts
         return [*alone(f"gpo.py --loss-type sft {GYM_MODEL} --dataset $start/train.jsonl {training}"), score]
     samples = f"--eval-dataset $start/train.jsonl --eval-prompts {8 * steps} --eval-samples 8 --save-rollouts"
@@ -162,8 +163,8 @@ PARITY["gpo-by-length"] = [command.replace("gpo.py", "gpo.py --divide-by-length"
 PARITY["ppo-as-trl"] = [command.replace("ppo.py", "ppo.py --max-grad-norm 0") for command in PARITY["ppo"]]
 PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accuracy"}
 GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_sum")
-# For each script, the rate of `gym-rates` that ends highest.
-GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "3e-5"}
+# For each script, the rate of `gym-rates` that ends highest. PPO ties at 1e-5.
+GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "1e-5"}
 FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}  # the same, by `frontier-rates`
 FRONTIER_METRICS = {REWARD: "Reward", KL: "KL per completion"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
@@ -195,8 +196,10 @@ EXPERIMENTS = {
     ),
     "gym": Experiment(
         {"untrained": alone(f"grpo.py --steps 0 {GYM_UNTRAINED} {GYM_REWARD} {GYM_TESTS}")}
-        | {name: gym(name, GYM_RATES[name.removeprefix("trl-")]) for name in (*SCRIPTS, "trl-grpo")}
-        | {"trl-grpo-short": gym("trl-grpo", GYM_RATES["grpo"], steps=20), "sft": gym("sft", "3e-5", steps=160)},
+        | {name: gym(name, rate) for name, rate in GYM_RATES.items()}
+        | {"sft": gym("sft", GYM_RATES["grpo"], steps=140, every=35)}
+        # TRL takes a minute for a step. With a constant rate, each of its exports is also the end of a shorter run.
+        | {f"{name}-short": gym(name, GYM_RATES["grpo"], 9, 3, decay="constant") for name in ("grpo", "trl-grpo")},
         {"eval/test/reward/exact/mean": "Held out", "eval/harder/reward/exact/mean": "Harder", "minutes": "Minutes"},
         seeds=range(10, 13),
         setup=gym_setup(GYM_TASKS[0]),
@@ -210,7 +213,7 @@ EXPERIMENTS = {
     ),
     "gym-rates": Experiment(
         {
-            f"{name}-{rate}": gym(name, rate, 24, "--eval-dataset $start/test.jsonl --eval-greedy")
+            f"{name}-{rate}": gym(name, rate, 24, 0, "--eval-dataset $start/test.jsonl --eval-greedy")
             for name in SCRIPTS
             for rate in ("1e-5", "3e-5", "1e-4")
         },
