@@ -120,7 +120,7 @@ FRONTIER_TASK = (
 DPO = "patch --output $run.py gpo.py examples/recipes/dpo.diff"
 
 
-def frontier(program: str, flags: str, steps: int = 40, offline: bool = False) -> list[str]:
+def frontier(program: str, flags: str, steps: int = 32, offline: bool = False) -> list[str]:
     """Train on `steps` x 64 completions, and score the result. An offline program gets them from the starting model."""
     sizes = f"--steps {steps} --prompts-per-step 8 --eval-prompts 1"
     training = f"{sizes} --lora-rank 4 --lr-schedule linear --export-every {steps} {flags}"
@@ -137,7 +137,7 @@ def frontier(program: str, flags: str, steps: int = 40, offline: bool = False) -
     ]
 
 
-def frontier_arm(name: str, rate: str, steps: int = 40) -> list[str]:
+def frontier_arm(name: str, rate: str, steps: int = 32) -> list[str]:
     if name == "dpo":
         return [DPO, *frontier("$run.py", f"--beta {BETA} --learning-rate {rate}", steps, offline=True)]
     program = "-m benchmark.trl_peer --script rloo --pass-positions" if name == "trl-rloo" else f"{name}.py"
@@ -165,7 +165,8 @@ PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accu
 GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_sum")
 # For each script, the rate of `gym-rates` that ends highest. PPO ties at 1e-5.
 GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "1e-5"}
-FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}  # the same, by `frontier-rates`
+# For each method, the rate of `frontier-rates` whose objective ends highest.
+FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}
 FRONTIER_METRICS = {REWARD: "Reward", KL: "KL per completion"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
