@@ -36,6 +36,7 @@ PAGES = {
 
 def commands(text):
     """Each torchrun line's script and flags, with the page's shell arrays written out."""
+    text = text.replace("\\\n", "")
     arrays = dict(re.findall(r"^(\w+)=\(([^)]*)\)", text, re.M))
     for script, line in re.findall(r"^torchrun.* (grpo|rloo|ppo|gpo)\.py(.*)$", text, re.M):
         yield script, shlex.split(re.sub(r'"\$\{(\w+)\[@\]\}"', lambda use: arrays[use[1]], line), comments=True)

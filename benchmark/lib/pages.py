@@ -11,11 +11,11 @@ from benchmark.lib.files import STORED
 from benchmark.lib.intervals import with_margin
 from benchmark.lib.store import Results, publish
 
-VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping", "short": "fewer steps"}
+VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping", "short": "short run"}
 # An arm, and the arm to subtract from it.
 PAIRS = {
     "parity": {"trl-grpo": "grpo", "trl-rloo": "rloo", "trl-ppo": "ppo", "ppo-as-trl": "ppo", "gpo-by-length": "gpo"},
-    "gym": dict.fromkeys(("trl-grpo", "trl-grpo-short", "rloo", "ppo", "gpo", "sft"), "grpo"),
+    "gym": dict.fromkeys(("rloo", "ppo", "gpo", "sft"), "grpo") | {"trl-grpo-short": "grpo-short"},
 }
 
 
@@ -64,14 +64,21 @@ def differences(experiment: str) -> tuple[list[str], list[list[object]]]:
 
 def write() -> None:
     for name, experiment in EXPERIMENTS.items():
+        lines = stored_lines(name)
+        if name == "gym":  # for a comparison at equal minutes
+            early = [
+                {metric: [x for x in curve if x[0] <= 3] for metric, curve in run.items()} for run in lines[-1].runs
+            ]
+            lines.append(replace(lines[-1], label="The same, stopped early", runs=early))
         if name != "frontier":
-            publish(STORED, name, *table(stored_lines(name), experiment.metrics))
+            publish(STORED, name, *table(lines, experiment.metrics))
     for name in PAIRS:
         publish(STORED, f"{name}-differences", *differences(name))
     start, *trained = stored_lines("frontier")
     publish(STORED, "frontier", *frontier.table(start, trained))
     draw([frontier.panel(start, trained)], STORED / "frontier.png")
-    shown = [stored_line("gym", arm) for arm in (*SCRIPTS, "trl-grpo", "sft")]
+    shown = [stored_line("gym", arm) for arm in (*SCRIPTS, "sft")]
+    shown.append(replace(stored_line("gym", "trl-grpo-short"), label="TRL's GRPO"))
     draw(panels("gym", shown), STORED / "gym.png")
     beside_trl = []
     for script in SCRIPTS[:3]:

@@ -34,7 +34,7 @@ def test_the_manuals_tables_and_plots_are_those_of_the_stored_runs(monkeypatch):
     for name, text in tables.items():
         assert manual.count(f"<!-- table: {name} -->\n{text}<!-- end -->") == manual.count(f"table: {name} -->") > 0
     assert set(plots) == set(STORED.glob("*.png")) and all(f"results/{path.name})" in manual for path in plots)
-    assert sum(path.stat().st_size for path in STORED.rglob("*.*")) < 3e6
+    assert sum(path.stat().st_size for path in STORED.rglob("*.*")) < 4e6
 
 
 def all_rows_by_default(command):
@@ -48,9 +48,9 @@ def test_every_run_is_stored_and_was_made_by_todays_commands(name):
     for arm, commands in experiment.arms.items():
         if name == "defaults" and arm != "grpo":  # the manual shows `make demo` alone
             continue
-        for seed in experiment.seeds:
+        for seed in experiment.seeds_of(arm):
             run = stored.stored(f"{arm} {seed}")
-            expected = reruns.literal([experiment.setup, *commands], ROOT / "runs/benchmark" / name, arm, seed)
+            expected = reruns.literal([*experiment.setup, *commands], ROOT / "runs/benchmark" / name, arm, seed)
             assert [*map(all_rows_by_default, run["flags"])] == [*map(all_rows_by_default, expected)]
             assert run["commit"].isalnum() and run["cpu_seconds"] > 0
 
@@ -139,16 +139,16 @@ def test_healthy_reruns_fail_at_the_stated_rate(monkeypatch):
     assert np.mean(failures) == pytest.approx(0.1, abs=0.025)
 
 
-@pytest.mark.parametrize("name", ["parity", "arithmetic"])
+@pytest.mark.parametrize("name", ["parity", "gym"])
 def test_a_rerun_that_learns_nothing_exits_with_a_message(tmp_path, capsys, name):
-    runs = read_jsonl(STORED / f"learning/{name}.jsonl")
+    runs, metric = read_jsonl(STORED / f"learning/{name}.jsonl"), next(iter(EXPERIMENTS[name].metrics))
     args = learning.Args((f"{name}:rloo",), seeds=2, results=tmp_path, reprint=True)
     (tmp_path / "learning").mkdir()
     write_jsonl(tmp_path / f"learning/{name}.jsonl", runs)
     learning.main(args)
     assert "| RLOO, yours | 2 |" in capsys.readouterr().out and (tmp_path / f"{name}.png").exists()
     for run in runs:
-        run["curves"][REWARD] = [[step, 0.6 - step / 1000] for step, _ in run["curves"][REWARD]]
+        run["curves"][metric] = [[step, 0.6 - step / 1000] for step, _ in run["curves"][metric]]
     write_jsonl(tmp_path / f"learning/{name}.jsonl", runs)
     with pytest.raises(SystemExit, match="outside what the stored spread allows"):
         learning.main(args)
