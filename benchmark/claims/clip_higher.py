@@ -34,10 +34,18 @@ def tests(runs: Runs) -> list[Test]:
     coin = {clip: runs.average(f"coin-{clip}", "reply_entropy") for clip in CLIPS}
     # A looser clip also learns faster, which lowers the entropy by itself. So the keys are compared at equal reward.
     keys = {clip: runs.when(f"keys-{clip}", "reply_entropy", "reward", reaches=0.3) for clip in ("0.2", "0.28")}
+    short = runs.falling_short(("keys-0.2", "keys-0.28"), "reward", 0.3)
     return [
-        Test("Coin: entropy gained with an upper clip of 0.28", coin["0.28"] - coin["0.2"], "above", 0.02),
-        Test("Coin: entropy gained with no lower clip", coin["no-lower"] - coin["0.2"], "below", -0.02),
-        Test("Keys, at a reward of 0.3: entropy gained with 0.28", keys["0.28"] - keys["0.2"], "above", 0.02),
+        Test(
+            "Coin, mean over the run: entropy gained with an upper clip of 0.28",
+            coin["0.28"] - coin["0.2"],
+            "above",
+            0.02,
+        ),
+        Test(
+            "Coin, mean over the run: entropy gained with no lower clip", coin["no-lower"] - coin["0.2"], "below", -0.02
+        ),
+        Test(f"Keys, at a reward of 0.3{short}: entropy gained with 0.28", keys["0.28"] - keys["0.2"], "above", 0.02),
     ]
 
 

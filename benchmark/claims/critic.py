@@ -63,7 +63,7 @@ def panels(runs: Runs) -> list[Panel]:
 CLAIM = Claim(
     number=4,
     says="Lambda near 1 is best, and a critic helps when prompts differ in difficulty",
-    advice="Keep `--gae-lambda` at 0.95 or 1. With one sample for each prompt, keep the critic",
+    advice="Keep `--gae-lambda` near 1. Keep the critic if prompts differ in difficulty and have one sample each",
     toy=TOY,
     arms=ARMS,
     measure=measure,

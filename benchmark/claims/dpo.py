@@ -68,7 +68,7 @@ def panels(runs: Runs) -> list[Panel]:
 CLAIM = Claim(
     number=13,
     says="DPO reaches the optimum of RL only if its pairs cover the completions",
-    advice="Make pairs from the samples of the model that you train",
+    advice="Use varied pairs, which cover what the model may write",
     toy=TOY,
     prepare=prepare,
     arms=ARMS,

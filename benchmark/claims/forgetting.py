@@ -58,11 +58,19 @@ def tests(runs: Runs) -> list[Test]:
     old = {arm: runs.when(arm, "old", "new", reaches=SKILL) for arm in ARMS}
     kls, kept = (np.hstack([runs.values(arm, name)[:, 1:] for arm in ARMS]) for name in ("reply_kl", "old"))
     correlation = np.array([np.corrcoef(x, -y)[0, 1] for x, y in zip(kls, kept, strict=True)])
+    steps = np.tile(np.arange(kept.shape[1] // len(ARMS)), len(ARMS))
+    by_step = np.array([np.corrcoef(steps, -y)[0, 1] for y in kept])
+    level = f"{SKILL}{runs.falling_short(('grpo', 'sft'), 'new', SKILL)}"
     return [
         Test(
-            f"Old skill at a new skill of {SKILL}: GRPO minus demonstrations", old["grpo"] - old["sft"], "above", 0.05
+            f"Old skill at a new skill of {level}: GRPO minus demonstrations", old["grpo"] - old["sft"], "above", 0.05
         ),
-        Test("Correlation of the KL with forgetting, over all arms and steps", correlation, "above", 0.7),
+        Test(
+            f"Correlation of the KL with forgetting, over all arms and steps. The step's is {by_step.mean():.2f}",
+            correlation,
+            "above",
+            0.7,
+        ),
     ]
 
 

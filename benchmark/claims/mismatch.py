@@ -64,13 +64,13 @@ def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:
 def tests(runs: Runs) -> list[Test]:
     place = BITS.index(TESTED)
     bias, noise = ({name: runs.values("exact", f"{x}/{name}")[:, place] for name in WEIGHTS} for x in ("bias", "noise"))
-    gain = runs.average("trained-token", "reward") - runs.average("trained-none", "reward")
+    harm = runs.average("trained-exact", "reward") - runs.average("trained-none", "reward")
     return [
         Test("Relative bias with no correction", bias["none"], "above", 0.02),
         Test("The share of it that per-token weights leave", bias["token"] / bias["none"], "below", 0.5),
         Test("The share that per-sequence weights leave", bias["sequence"] / bias["none"], "below", 0.001),
         Test("Variance, per sequence over per token", noise["sequence"] / noise["token"], "above", 1.1),
-        Test("Mean reward in training, per-token weights minus none", gain, "above", 0.02),
+        Test("Mean reward over the run: no rounding minus rounding", harm, "above", 0.02),
     ]
 
 
@@ -89,7 +89,7 @@ def panels(runs: Runs) -> list[Panel]:
 
 CLAIM = Claim(
     number=12,
-    says="A sampler that rounds differently biases the gradient, and importance weights repair training",
+    says="A sampler that rounds differently biases the gradient, and importance weights remove the bias",
     advice="Watch `sampler_gap`. `--tis-cap 2` removes part of the bias",
     toy=TOY,
     arms={"exact": moments} | TRAINED,

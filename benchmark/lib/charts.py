@@ -41,6 +41,7 @@ class Panel:
     log: str = ""  # the logarithmic axes: "x", "y" or "xy"
     limits: tuple[float, float] | None = None  # of the y axis, for panels that are compared
     levels: dict[str, float] = field(default_factory=dict)  # exact answers, drawn as labelled horizontal lines
+    marks: dict[str, tuple[float, float]] = field(default_factory=dict)  # labels for points
 
 
 def band(y: np.ndarray, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -88,6 +89,8 @@ def draw(panels: Sequence[Panel], path: Path, columns: int = 0) -> None:
         for label, level in panel.levels.items():
             axes.axhline(level, color="black", linestyle="--", linewidth=1)
             axes.annotate(label, (1.01, level), xycoords=("axes fraction", "data"), va="center")
+        for label, point in panel.marks.items():
+            axes.annotate(label, point, (4, -14), textcoords="offset points")
         axes.set_ylim(panel.limits)
         axes.set_ylabel(textwrap.fill(panel.label, 30), parse_math=False)
         axes.set(xlabel=panel.against[1], title=panel.title)

@@ -12,7 +12,7 @@ from benchmark.claims.shared.toy import Exact, Toy
 from benchmark.claims.shared.verdict import Test
 from benchmark.lib.charts import COLOURS, PALETTE, Line, Panel
 from benchmark.lib.curves import Curves, aligned
-from benchmark.lib.experiments import Experiment
+from benchmark.lib.experiments import SCRIPTS, Experiment
 from benchmark.lib.files import Row
 from common.errors import require
 
@@ -42,10 +42,16 @@ class Runs:
         pairs = zip(np.maximum.accumulate(self.values(arm, other), axis=1), self.values(arm, metric), strict=True)
         return np.array([np.interp(reaches, x, y) for x, y in pairs])
 
+    def falling_short(self, arms: Sequence[str], metric: str, level: float) -> str:
+        """For the name of a test that uses `when`: how many runs count with their end instead."""
+        runs = sum((self.values(arm, metric).max(axis=1) < level).sum() for arm in arms)
+        return f" (or the end, in the {runs} runs that stay below it)" if runs else ""
+
     def line(self, arm: str, label: str, style: str = "-", colour: int | str | None = None) -> Line:
-        """By default, the algorithm that starts the arm's name decides the colour. A number picks from a palette."""
+        """By default, the algorithm that starts the arm's name decides the colour. A number picks from a palette,
+        unless the arm is one of the scripts as it stands."""
         if isinstance(colour, int):
-            colour = PALETTE[colour]
+            colour = COLOURS[arm] if arm in SCRIPTS else PALETTE[colour]
         return Line(label, self.curves.get(arm, []), colour or COLOURS[arm.split("-")[0]], style)
 
     def ends(self, arms: Mapping[float, str], label: str, style: str = "o-", colour: int | None = None) -> Line:
