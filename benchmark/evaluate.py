@@ -154,7 +154,8 @@ def main(args: Args) -> None:
             del policy  # before the next one takes its room
             policy = load_export(task, settings, model).to(ranks.device())
         rows.append({"step": step} | score(policy, reference, judge, task, args))
-        say(f"Step {step}: reward {rows[-1]['eval/reward/mean']:.3f}, length {rows[-1]['eval/length/mean']:.1f}")
+        shown = {name: x for name, x in sorted(rows[-1].items()) if name.endswith(("/mean", "/stderr"))}
+        say(f"Step {step}: " + ", ".join(f"{name.removeprefix('eval/')} {x:.3f}" for name, x in shown.items()))
     if ranks.rank() == 0:
         rows_file.unlink(missing_ok=True)  # it may be a link
         with replacing(rows_file):

@@ -36,7 +36,8 @@ class Stalls:
         self.idle_steps = self.idle_steps + 1 if idle else 0
         sentences = self._constant_rewards(episodes)
         if self.idle_steps == self.window:
-            fix = "Check the reward against the samples, or use easier prompts or larger groups."
+            fix = "Check the reward against the samples. If they are all wrong, use easier prompts or larger groups."
+            fix += " If they are all right, stop or use harder prompts."
             sentences = [f"no learning signal in {self.span}.", *sentences, fix]
         if sentences:
             say("Warning: " + " ".join(sentences))

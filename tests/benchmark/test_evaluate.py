@@ -99,3 +99,10 @@ def test_a_read_only_folder_is_refused_before_a_model_is_loaded(light, data, mon
     monkeypatch.setattr(evaluate, "Policy", None)
     with pytest.raises(UserError, match="is read-only"):
         scores(run)
+
+
+def test_each_sets_score_is_printed(light, data, tmp_path, capsys):
+    run = train("grpo", **light("grpo", steps=1, eval_dataset=data["text"]))
+    scores(run, eval_dataset=[data["text"], write_jsonl(tmp_path / "harder.jsonl", [{"prompt": "say 7"}])])
+    expected = read_jsonl(run / "evaluation.jsonl")[-1]["eval/harder/reward/varied/mean"]
+    assert f"harder/reward/varied/mean {expected:.3f}" in capsys.readouterr().out.partition("Step 1: ")[2]

@@ -65,5 +65,6 @@ def test_make_gym_runs_its_stages_and_a_second_call_repeats_no_training(model, t
     monkeypatch.setattr(gym, "subprocess", Mock(run=in_a_fork))
     for _ in range(2):
         gym.main(gym.Args("chain_sum", results=tmp_path))
-        assert "| Fine-tuned, and then GRPO | 0.000 | 0.000 |" in capfd.readouterr().out
-    assert [row["step"] for row in read_jsonl(tmp_path / "chain_sum/grpo-10/metrics.jsonl")] == [0, 1]
+        _, last = read_jsonl(tmp_path / "chain_sum/grpo-10/metrics.jsonl")
+        held_out, harder = (last[f"eval/{name}/reward/exact/mean"] for name in ("test", "harder"))
+        assert f"| Fine-tuned, and then GRPO | {held_out:.3f} | {harder:.3f} |" in capfd.readouterr().out
