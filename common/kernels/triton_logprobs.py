@@ -1,11 +1,24 @@
 """Triton versions of the two tile functions in `common.kernels.logprobs`. One program handles one row of logits."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 BLOCK = 2048
+
+
+def _interpreted_loop(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+    while start < stop:
+        yield start
+        start += step
+
+
+# Triton pipelines only a `for` loop, and under numpy 2.4 its interpreter cannot run a `range` up to a tensor.
+loop = _interpreted_loop if triton.knobs.runtime.interpret else tl.range
 
 
 @triton.jit
@@ -27,8 +40,7 @@ def stats_kernel(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64)  # row * stride can pass 2^31
     target = tl.load(targets + row)
     peak, total, moment, picked = -1e30, 0.0, 0.0, 0.0
-    start = 0
-    while start < width:  # triton 3.6's interpreter cannot run `for` up to an argument under numpy 2.4
+    for start in loop(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         real = columns < width
         z, _ = _transform(tl.load(logits + row * stride + columns, mask=real, other=0.0), inner, outer, CAPPED)
@@ -39,7 +51,6 @@ def stats_kernel(  # type: ignore[no-untyped-def]
         moment = shrink * (moment + total * (peak - higher)) + tl.sum(weights * (z - higher))
         total = shrink * total + tl.sum(weights)
         peak = higher
-        start += BLOCK
     tl.store(stats + 4 * row, peak)
     tl.store(stats + 4 * row + 1, total)
     tl.store(stats + 4 * row + 2, moment)

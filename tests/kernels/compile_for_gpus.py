@@ -45,6 +45,7 @@ def build(kernel, *inputs, grid, warmup, num_warps=4, **named):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     figures = {"registers": registers, "spilled": spilled, "shared": built.metadata.shared}
+    figures["pipelined"] = "cp.async" in built.asm["ptx"]
     print(json.dumps({"kernel": kernel.__name__, "case": case} | figures))
 
 

@@ -40,7 +40,7 @@ def test_scores_stay_float32_over_bfloat16_keys(attend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "shared_memory"), [(80, 163 * 1024), (90, 227 * 1024)])
+@pytest.mark.parametrize(("architecture", "shared_memory"), [(89, 99 * 1024), (90, 227 * 1024)])
 def test_the_kernels_compile_for_gpus_without_spills(architecture, shared_memory):
     pytest.importorskip("triton")
     command = [sys.executable, ROOT / "tests/kernels/compile_for_gpus.py", str(architecture), "bfloat16"]
@@ -48,4 +48,5 @@ def test_the_kernels_compile_for_gpus_without_spills(architecture, shared_memory
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(kernels) == 6 * 3 + 3
+    assert all(kernel["pipelined"] for kernel in kernels if kernel["kernel"] == "attend_kernel")
     assert [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > shared_memory] == []

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.fast import paged
+from common.kernels.triton_logprobs import loop
 
 PAGE, COLUMNS = tl.constexpr(paged.PAGE), tl.constexpr(paged.COLUMNS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -89,8 +90,8 @@ def attend_kernel(  # type: ignore[no-untyped-def]
     peak = tl.full([BLOCK_Q], -1e30, tl.float32)
     total = tl.full([BLOCK_Q], 1e-30, tl.float32)  # not 0, so that an empty split can be divided by it
     mixed = tl.full([BLOCK_Q, BLOCK_V], 0.0, tl.float32)
-    while start < stop:  # triton 3.6's interpreter cannot run `for` up to a loaded bound under numpy 2.4
-        places = start + tl.arange(0, TILE)
+    for tile in loop(start, stop, TILE):
+        places = tile + tl.arange(0, TILE)
         real = places < stop
         page = tl.load(pages + places // PAGE, mask=real, other=0)
         cells = ((page * H + head) * PAGE + places % PAGE)[:, None]
@@ -105,7 +106,6 @@ def attend_kernel(  # type: ignore[no-untyped-def]
         total = shrink * total + tl.sum(weights, 1)
         mixed = shrink[:, None] * mixed + _dot(weights.to(value.dtype), value)
         peak = higher
-        start += TILE
     results = queries * splits + split
     tl.store(log_totals + results, peak + tl.log(total), mask=asked)
     tl.store(parts + results[:, None] * DV + dv, mixed / total[:, None], mask=asked[:, None] & (dv < DV))
