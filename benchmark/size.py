@@ -26,7 +26,15 @@ from common.models import loader, lora, patches
 from common.models.loader import Source
 from common.models.settings import DEFAULT_ROOM
 from common.policy import Policy, Settings
-from common.run.memory import GIB, TOKEN_STEP, USABLE, activation_bytes, needs, tokens_that_fit, with_checkpointing
+from common.run.memory import (
+    GIB,
+    USABLE,
+    activation_bytes,
+    default_micro_batch,
+    needs,
+    tokens_that_fit,
+    with_checkpointing,
+)
 
 # Qwen2.5: vocabulary, width, feed-forward width, layers, heads, key heads
 SIZES = {
@@ -109,7 +117,7 @@ def memory_table(folder: Path) -> list[list[str]]:
         for (card, room), (mark, per_token) in product(CARDS.items(), {"": plain, "\\*": checkpointed}.items()):
             batch, kept = tokens_that_fit(need, per_token, room), (USABLE * room - need.sampling) / cached
             if min(batch, kept) >= EPISODE:
-                batch = min(batch - batch % TOKEN_STEP, DEFAULT_ROOM["cuda"])
+                batch = default_micro_batch(DEFAULT_ROOM["cuda"], batch)
                 return f"**{card} GB**{mark}<br>{held}<br>batch {batch:,}<br>cache {kept / 1000:,.0f}k"
         return f"Neither card<br>{held}"
 

@@ -17,7 +17,7 @@ from common.models.batches import Queue
 from common.models.loader import Source
 
 ALL_LINEAR = ("all-linear",)  # peft's choice of targets, which includes experts and routers
-# By default a micro-batch has at most this much room beside the longest prompt, so that completions can share theirs.
+# By default a micro-batch has this much room beside the longest prompt, so that completions can share theirs.
 DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
 
 
@@ -69,7 +69,7 @@ class Settings:
 
     @property
     def budget(self) -> int:
-        """The most tokens in a micro-batch. On a GPU, `fit_to_memory` lowers the default if it would not fit."""
+        """The most tokens in a micro-batch. On a GPU, `fit_to_memory` fits the default for training to the card."""
         return self.micro_batch_tokens or self.longest_prompt + DEFAULT_ROOM[ranks.platform()]
 
     def check_model(self, source: Source, frozen: bool) -> None:

@@ -19,7 +19,7 @@ from common.policy import Policy, Scorer
 
 GIB = 2**30
 USABLE = 0.9  # of a device. The rest is for CUDA itself, temporary tensors and fragmentation
-TOKEN_STEP = 256  # a default micro-batch that is lowered becomes a multiple of this
+TOKEN_STEP, MOST_TOKENS = 256, 16_384  # a default micro-batch is a multiple of the first, and grows to the second
 FEWER_WEIGHTS = """\
   --parallel fsdp             shards weights and optimizer state; --cpu-offload moves them off the GPU
   --lora-rank 16              trains an adapter; --load-in-4bit shrinks the model under it
@@ -135,6 +135,12 @@ def tokens_that_fit(need: Needs, per_token: float, capacity: float) -> int:
     return max(int((USABLE * capacity - need.training) / per_token), 0)
 
 
+def default_micro_batch(usual: int, fitting: int) -> int:
+    """Above the `usual` size, it takes only half of the tokens that are estimated to fit."""
+    whole, half = (max(tokens - tokens % TOKEN_STEP, TOKEN_STEP) for tokens in (fitting, fitting // 2))
+    return max(min(usual, whole), min(half, MOST_TOKENS))
+
+
 def device_bytes() -> float:
     """A CPU's memory is divided among the node's ranks."""
     if ranks.device().type == "cuda":
@@ -153,7 +159,7 @@ def _fit_micro_batch(policy: Policy, frozen: list[Policy], need: Needs, capacity
     if not settings.micro_batch_tokens:
         # The frozen models too: in bfloat16, batches of other sizes round differently, which would show in the KL.
         for model in (policy, *frozen):
-            model.budget = min(model.budget, max(fitting - fitting % TOKEN_STEP, TOKEN_STEP))
+            model.budget = default_micro_batch(settings.budget, fitting)
     activations = policy.budget * per_token / GIB
     say(f"A micro-batch has up to {policy.budget:,} tokens, with {activations:.1f} GiB of activations.")
     if need.peak > USABLE * capacity:
@@ -174,7 +180,7 @@ def fit_to_memory(
     cpu_offload: bool,
     samples: bool = True,
 ) -> None:
-    """Print the needs, and warn if they cannot be met. On a GPU, also lower the default micro-batch until it fits.
+    """Print the needs, and warn if they cannot be met. On a GPU, also fit the default micro-batch to the card.
 
     That uses the smallest card's total memory, so every rank and every resume gets the same. All ranks must call it.
     The arguments are the flags of the same names.

@@ -86,7 +86,8 @@ def test_the_default_micro_batch_follows_the_cards_total_memory(quick_gpu, model
         memory.fit_to_memory(policy, [reference], "fsdp", None, False)
         return {policy.budget, reference.budget}, re.findall("Warning: .*", capsys.readouterr().out)
 
-    assert budgets(9000) == ({4196}, [])
+    for room, budget in (5000, 4196), (21_000, 10_496), (100_000, 16_384):
+        assert budgets(room) == ({budget}, [])
     assert budgets(1100) == ({1024}, [])
     budget, (warning,) = budgets(550)
     assert budget == {512} and "600 tokens" in warning and "Pass --activation-checkpointing" in warning
