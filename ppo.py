@@ -147,14 +147,14 @@ class Args:
     parallel: Literal["ddp", "fsdp"] = "ddp"  # copy the model to every rank, or shard it
     shard_size: Positive[int | None] = None  # FSDP shards over this many ranks and replicates across such groups
     cpu_offload: bool = False  # FSDP keeps weights and optimizer state on the CPU
-    micro_batch_tokens: Positive[int | None] = None  # in a forward pass; by default as many as fit the device
+    micro_batch_tokens: Positive[int | None] = None  # in a forward pass; the default suits the device
     activation_checkpointing: bool = False  # compute each layer again in the backward pass
     fast_path: bool = True  # use common/fast; without it, the stock model runs on padded rows
     compile: bool = False  # compile the layers for training
 
     # Checkpoints, exports and logs
     resume: bool = False  # continue the run in --output-dir, if any, with its flags and its newest checkpoint
-    save_every: NonNegative[int] = 50  # steps between checkpoints; it also saves every 30 minutes and at the end
+    save_every: NonNegative[int] = 0  # steps between checkpoints; it also saves every 15 minutes and at the end
     keep_checkpoints: Positive[int] = 2  # how many checkpoints to keep; older ones are deleted
     export_every: NonNegative[int] = 0  # also export the model to models/ every this many steps; 0 never does
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None  # dtype of the export; by default float32
@@ -229,8 +229,8 @@ def sample(policy: Policy, episodes: Sequence[Episode], args: Args) -> None:
         tokens = draw(logps, uniforms, args.top_k, args.top_p, policy.tokenizer.placeholder_ids)  # [live]
         token_logps = logps.gather(1, tokens[:, None])[:, 0]  # [live]
         entropies = -(logps.exp() * logps).nansum(dim=1)  # [live], for the metrics; an impossible token gives NaN
-        drawn = torch.stack([tokens.double(), token_logps, entropies], dim=1).tolist()  # one copy from the device
-        for episode, (token, logp, entropy) in zip(live, drawn, strict=True):
+        drawn = torch.stack([tokens.double(), token_logps, entropies]).tolist()  # one copy from the device
+        for episode, token, logp, entropy in zip(live, *drawn, strict=True):
             episode.append(int(token), logp, entropy)
             episode.finished = policy.tokenizer.stops(episode)
 
@@ -738,7 +738,7 @@ def main(args: Args) -> None:
                 evaluate(policy, reference, task, args, meter)
         run.log(step, meter)  # to metrics.jsonl, TensorBoard and the terminal
         run.stop_if_diverged(step)  # after three steps in a row whose gradient was not finite
-        if due(step, args.save_every) or step == args.steps or run.minutes_since_checkpoint() >= 30:
+        if due(step, args.save_every) or step == args.steps or run.minutes_since_checkpoint() >= 15:
             run.save_checkpoint(step)  # to checkpoints/step-N, for a resume
         run.stop_if_asked(after=step)
         if due(step, args.export_every):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmark.gpu.watch import relative_error
 from common import ranks
-from common.fast.paged import PAGE, Token, page_table, pages_for
+from common.fast.paged import PAGE, page_table, pages_for
 
 
 class Pages:
@@ -30,7 +30,7 @@ class Pages:
             places = gap + torch.arange(len(k) - 1)
             for stored, x in zip(self.cache, (k, v), strict=True):
                 stored[pages[places // PAGE], :, places % PAGE] = x[:-1]
-            self.tokens.append(Token(0, len(k) - 1, gap, array("q", pages.tolist())))
+            self.tokens.append((0, len(k) - 1, gap, array("q", pages.tolist())))
 
     def error(
         self,

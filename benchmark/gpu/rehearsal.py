@@ -180,6 +180,7 @@ def stand_in() -> Iterator[None]:
         "common.fast.cpu.linear.ENABLED": False,
         "common.fast.cpu.native.library": lambda: None,
         "common.fast.attention._compiled_flex": lambda: flex_attention,
+        "common.fast.graphs.LEAST_ROWS": 8,  # the interpreter takes as long for a row of padding as for any other
         "torch.cuda.CUDAGraph": Graph,
         "torch.cuda.graph": lambda graph, **_: graph,
         "torch.cuda.graph_pool_handle": lambda: None,

@@ -53,10 +53,16 @@ def new_rows(episodes: Sequence[Episode]) -> list[Row]:
     return [Row(prefixes[context]) for context in contexts]
 
 
+def _uniform_pairs(stream: np.random.Generator) -> Iterator[bytes]:
+    """Each token's two float64 numbers. They are drawn in blocks, and as bytes they are quick to join."""
+    while True:
+        yield from stream.random((64, 2)).view("V16")[:, 0].tolist()
+
+
 @dataclass(slots=True)
 class _Turn:
     episode: Episode
-    stream: np.random.Generator
+    uniforms: Iterator[bytes]
     known: int  # how many of the episode's ids its row has
     limit: int  # how many it may have at the end of this turn
 
@@ -125,22 +131,27 @@ class Engine(Sampler):
         turns = {}
         for episode, new_row in zip(episodes, new_rows(episodes), strict=True):
             row = _continued(old_rows.get(id(episode)), episode) or new_row
-            turns[row] = _Turn(episode, random_stream(episode), len(episode.ids), len(episode.ids) + new_tokens)
+            known = len(episode.ids)
+            turns[row] = _Turn(episode, _uniform_pairs(random_stream(episode)), known, known + new_tokens)
         kept_rows = {id(turn.episode): row for row, turn in turns.items() if self.many_turns}
 
         runner.scheduler.submit(list(turns), max_rows)
         while runner.scheduler.busy:
             rows, logits = runner.step(new_tokens)
             live = [turns[row] for row in rows]
-            uniforms = torch.from_numpy(np.array([turn.stream.random(2) for turn in live]))
+            pairs = bytearray().join([next(turn.uniforms) for turn in live])
+            uniforms = torch.frombuffer(pairs, dtype=torch.float64).view(-1, 2)
             yield [turn.episode for turn in live], logits, upload(uniforms, ranks.device())
             ended = []
             for row, turn in zip(rows, live, strict=True):
-                ids = turn.episode.ids
-                require(len(ids) > turn.known or turn.episode.finished, "The token loop gave an episode no token.")
-                row.tokens += ids[turn.known :]
-                turn.known = len(ids)
-                if turn.episode.finished or len(ids) >= turn.limit:
+                episode, count = turn.episode, len(turn.episode.ids)
+                if count == turn.known + 1:  # as usual
+                    row.tokens.append(episode.ids[-1])
+                else:
+                    require(count > turn.known or episode.finished, "The token loop gave an episode no token.")
+                    row.tokens += episode.ids[turn.known :]
+                turn.known = count
+                if episode.finished or count >= turn.limit:
                     ended.append(row)
                     del turns[row]
             runner.scheduler.finish(ended, keep=self.many_turns)

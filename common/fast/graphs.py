@@ -19,7 +19,7 @@ from common.kernels.trial import Trial, close
 
 Step = Callable[[], Tensor]
 
-LEAST_ROWS, ROW_STEP = 8, 128
+LEAST_ROWS, ROW_STEP = 64, 128  # a smaller graph would save less than its capture costs
 LEAST_INPUT = 2**18
 PATIENCE = 32  # a capture costs many steps, so a larger graph serves this many before a smaller one is captured
 

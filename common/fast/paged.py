@@ -7,7 +7,6 @@ Shapes: R tokens, H key heads with Q query heads each, of size D. Keys and value
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +24,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-class Token(NamedTuple):
-    id: int
-    position: int
-    gap: int  # position 0 is this many places into the first page
-    pages: "array[int]"  # of its sequence, in order
-
-
-PADDING = Token(0, 0, 0, array("q", [SCRATCH_PAGE]))
+# Its id, its position, how many places into the first page position 0 is, and its sequence's pages in order.
+Token = tuple[int, int, int, "array[int]"]
+PADDING: Token = (0, 0, 0, array("q", [SCRATCH_PAGE]))
 
 
 def page_table(tokens: Sequence[Token]) -> Tensor:
@@ -40,14 +34,14 @@ def page_table(tokens: Sequence[Token]) -> Tensor:
 
     Each token has COLUMNS numbers: its id, position and gap, and where in this tensor its pages are listed.
     """
-    header, lists = array("q"), array("q")
-    previous, start = None, 0
+    header: list[int] = []
+    lists, previous, start, first = array("q"), None, 0, COLUMNS * len(tokens)
     for token, position, gap, pages in tokens:
         if pages is not previous:
-            previous, start = pages, COLUMNS * len(tokens) + len(lists)
+            previous, start = pages, first + len(lists)
             lists += pages
-        header.extend((token, position, gap, start))
-    return torch.frombuffer(header + lists, dtype=torch.long)
+        header += token, position, gap, start
+    return torch.frombuffer(array("q", header) + lists, dtype=torch.long)
 
 
 def columns(table: Tensor, tokens: int) -> tuple[Tensor, ...]:

@@ -27,7 +27,7 @@ GROWTH, ROOM = 1.5, 256
 
 def token_at(row: Row, place: int) -> Token:
     prefix = row.prefix
-    return Token(row.tokens[place], len(prefix.ids) + place, prefix.gap, row.pages)
+    return row.tokens[place], prefix.length + place, prefix.gap, row.pages
 
 
 def forward(model: PreTrainedModel, cache: KVCache, kernels: Trial, count: int, table: Tensor) -> Tensor:
@@ -102,7 +102,8 @@ class Runner:
         return forward(self.model, self.cache, self.kernels, len(tokens), table)
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        tokens = [token_at(row, len(row.tokens) - 1) for row in rows]
+        # `token_at` for each last place, without the calls: a GPU waits for this line.
+        tokens = [(x.tokens[-1], x.prefix.length + len(x.tokens) - 1, x.prefix.gap, x.pages) for x in rows]
         if not (self.kernels.passing and self.graphs.trial.passing):  # plain attention's shapes change
             return self._eager(tokens)
         count = self.graphs.rows_for(len(tokens))

@@ -25,11 +25,11 @@ class Prefix:
     ids: tuple[int, ...]
     pages: list[int] = field(default_factory=list)
     holders: int = 0  # rows that hold its pages
+    length: int = field(init=False)
+    gap: int = field(init=False)  # the unused places at the start of its first page
 
-    @property
-    def gap(self) -> int:
-        """The unused places at the start of its first page."""
-        return -len(self.ids) % PAGE
+    def __post_init__(self) -> None:
+        self.length, self.gap = len(self.ids), -len(self.ids) % PAGE
 
 
 @dataclass(eq=False, slots=True)
@@ -89,12 +89,15 @@ class Scheduler:
         """Bring `live` up to date. The caller does the work, and then computes each live row's last token, if any."""
         work = Work()
         for row in self.live:  # oldest first; a pre-emption shortens the list from its end
-            self._make_room(row)
+            if len(row.tokens) > PAGE * (len(row.pages) - len(row.prefix.pages)):
+                self._make_room(row)
         while len(self.live) < self.max_live and (self.ready or self._prepare_wave(work)):
             self.live.append(self.ready.popleft())
         for row in self.live:
-            self._note_backlog(row, work)
-            row.cached = len(row.tokens)
+            count = len(row.tokens)
+            if row.cached < count - 1:
+                self._note_backlog(row, work)
+            row.cached = count
         return work
 
     def _missing(self, row: Row) -> int:

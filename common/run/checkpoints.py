@@ -15,7 +15,6 @@ import re
 import shutil
 import warnings
 import zlib
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,7 @@ from common.run import files, values
 
 FORMAT_VERSION = 3
 VALUES = "values.pt"
+_CHECKSUMS: dict[tuple[Path, int], int] = {}  # of the files that this process has written or checked
 _METADATA_TYPES = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
@@ -85,10 +85,15 @@ def _checksum(path: Path) -> int:
     return total
 
 
-@cache
-def _known_checksum(path: Path, changed_at: int) -> int:
+def _version(path: Path) -> tuple[Path, int]:
+    return path, path.stat().st_ctime_ns
+
+
+def _known_checksum(path: Path) -> int:
     """Every save checks the checkpoints that it keeps. A file is read again only if it has changed."""
-    return _checksum(path)
+    if (version := _version(path)) not in _CHECKSUMS:
+        _CHECKSUMS[version] = _checksum(path)
+    return _CHECKSUMS[version]
 
 
 def _state_if_intact(folder: Path) -> dict[str, Any] | None:
@@ -99,7 +104,7 @@ def _state_if_intact(folder: Path) -> dict[str, Any] | None:
         intact = state.pop("checksum", None) in (None, _own_checksum(state))  # the first release wrote no checksums
         for name, size in state["files"].items():
             stat, checksum = (folder / name).stat(), state.get("checksums", {}).get(name)
-            intact &= stat.st_size == size and checksum in (None, _known_checksum(folder / name, stat.st_ctime_ns))
+            intact &= stat.st_size == size and checksum in (None, _known_checksum(folder / name))
         return state if intact else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -185,6 +190,7 @@ def save(
         state |= {"files": sizes, "checksums": totals}
         (draft / "state.json").write_text(json.dumps(state | {"checksum": _own_checksum(state)}))
         files.publish(folder)
+        _CHECKSUMS.update({_version(folder / name): total for name, total in totals.items()})
         earlier = [path for step, path in step_folders(root).items() if step < state["step"]]
         kept = islice((path for path in earlier if _state_if_intact(path)), keep - 1)
         for old in set(earlier) - set(kept):

@@ -89,6 +89,8 @@ class Sampler:
             for live, logits, uniforms in self._steps(going, new_tokens, max_rows):
                 yield live, logits, uniforms
                 interrupts.check()
+                if bar.disable:
+                    continue
                 tokens += len(live)
                 bar.set_postfix_str(f"tokens/s={tokens / (time.perf_counter() - start):.0f}", refresh=False)
                 bar.update(sum(episode.finished or len(episode.ids) >= ends[id(episode)] for episode in live))

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from processes import as_main, as_torchrun, die_before_publishing, fork
@@ -23,7 +24,7 @@ from benchmark.lib.measure import free_port
 from benchmark.lib.runs import gradient, metrics, rollouts, train, weights
 from common import Tokenizer
 from common.errors import UserError
-from common.run import files
+from common.run import checkpoints, files
 
 
 @pytest.fixture
@@ -294,3 +295,9 @@ def test_a_run_that_loses_its_output_saves_its_last_step(flags, how):
     os.close(ours)
     assert process.wait(timeout=60) != 0
     assert saved(flags["output_dir"]) == [read_jsonl(journal)[-1]["step"]]
+
+
+def test_saving_reads_each_file_back_only_once(light, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_checksum", read := Mock(side_effect=checkpoints._checksum))
+    train("grpo", **light("grpo", steps=3, save_every=1, keep_checkpoints=2))
+    assert sum(call.args[0].suffix == ".distcp" for call in read.call_args_list) == 3

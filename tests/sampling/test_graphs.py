@@ -43,7 +43,7 @@ def trace(step):
 @pytest.mark.slow
 def test_a_step_has_the_same_operations_shapes_and_addresses_for_any_rows_and_reads_nothing(gpu, model, name):
     policy = load_policy(model(name), longest=9, precision="bfloat16").to(DEVICE)
-    batches = [paged.Token(9, 0, 3, array("q", [1]))], [paged.Token(12, 30, 5, array("q", [3, 1, 2]))]
+    batches = [(9, 0, 3, array("q", [1]))], [(12, 30, 5, array("q", [3, 1, 2]))]
     with policy.sampler.current_weights():
         engine, table = policy.sampler, torch.zeros(64, dtype=torch.long, device=DEVICE)
         for (episode,), _, _ in engine.decode([Episode(Prompt([9] * 50))], 1, 1):
@@ -106,3 +106,7 @@ def test_only_the_listed_model_types_are_fused(quick_gpu, model, name, fused):
         next(policy.sampler.decode([Episode(Prompt([9, 10]))], 1, 1))
     kernels = policy.sampler.kernels
     assert kernels.passing and {kind[0].removeprefix("pointwise.") for kind in kernels.checked} == fused
+
+
+def test_rows_that_dwindle_from_64_need_only_one_graph():
+    assert {graphs.padded_rows(rows) for rows in range(1, 65)} == {64}
