@@ -28,10 +28,11 @@ GROUP, ROWS = 8, 64
 
 
 def launches(folder: Path) -> Row:
-    words = flags(results=folder, stages="speed", only="decoding")
+    words = flags(results=folder, stages=["speed", "more_speed"], only="decoding")
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # which makes it a rehearsal
     subprocess.run([sys.executable, "-m", "benchmark.gpu", *words], cwd=ROOT, env=env, check=True)
-    checks = json.loads((folder / "gpu.json").read_text())["stages"]["speed"]["checks"]
+    stages = json.loads((folder / "gpu.json").read_text())["stages"]
+    checks = stages["speed"]["checks"] | stages["more_speed"]["checks"]
     return {"counts": {name: check["figures"] for name, check in checks.items() if check["status"] == "passed"}}
 
 

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Args(StoreFlags):
     trainers: tuple[str, ...] = ("trl", "plainrl")  # any other name is a commit of plainrl
     prompts_per_step: int = 2
     group_size: int = 8
-    steps: int = 2  # timed steps in a run, from the first
+    steps: int = 2  # timed steps in a run; on a GPU they follow one that compiles
     repeats: int = 3  # runs, each with its own prompts and seed
     micro_batches: tuple[int, ...] = (1, 2, 4, 8)  # sizes to try for TRL; with only one, nothing is tuned
 
@@ -43,17 +44,26 @@ def program(trainer: str, script: str, scratch: Path) -> list[str]:
     return [str(scratch / f"{script}.py")]
 
 
+@cache
+def built(shape: str, gsm8k: str) -> tempfile.TemporaryDirectory[str]:
+    """A random model, for all runs of this command."""
+    folder = tempfile.TemporaryDirectory()
+    random_model.build(shape, (row["question"] + row["answer"] for row in read_gsm8k(gsm8k)), Path(folder.name))
+    return folder
+
+
 def measure(args: Args, name: str, trainer: str, settings: Row) -> Row:
+    untimed = int(torch.cuda.is_available() and not settings.get("only_sample"))
+    settings = settings | {"steps": settings["steps"] + untimed}
     workload, rows = WORKLOADS[name], read_gsm8k(args.gsm8k)
     with tempfile.TemporaryDirectory() as folder:
         prompts = prompt_rows(rows, workload, settings["steps"] * args.prompts_per_step, settings["seed"])
         inputs = {"model": args.model, "dataset": write_jsonl(Path(folder, "prompts.jsonl"), prompts)}
         if args.model.startswith("random:"):
-            texts = (row["question"] + row["answer"] for row in rows)
-            inputs["model"] = random_model.build(args.model.removeprefix("random:"), texts, Path(folder, "model"))
+            inputs["model"] = built(args.model.removeprefix("random:"), args.gsm8k).name
         command = program(trainer, workload.script, Path(folder))
         made = train(command + flags(**inputs, **settings, reward="benchmark/lib/workloads.py:varied"))
-    steps = [row for row in made["rows"] if row["step"] > 0]
+    steps = [row for row in made["rows"] if row["step"] > untimed]
     totals = {
         key: round(sum(row[key] for row in steps), 2) for key in ("completion_tokens", "time/step", "time/sample")
     }
@@ -92,6 +102,8 @@ def tune_trl(args: Args, results: Results, name: str) -> Row:
     if len(args.micro_batches) == 1:
         return {"micro_batch": args.micro_batches[0]}
     best = {"micro_batch": min(args.micro_batches, key=training_seconds)}
+    if torch.cuda.is_available():  # there, continuous batching would leave TRL's weights in bfloat16 for its training
+        return best
     return best | {"continuous_batching": True} if max(False, True, key=sampling_rate) else best
 
 

@@ -6,6 +6,7 @@ TRL gets the prompts that the script would draw, in its order, and any of its re
 import argparse
 import gc
 import importlib
+import itertools
 import json
 from dataclasses import asdict, dataclass, make_dataclass
 from typing import Any
@@ -13,9 +14,9 @@ from typing import Any
 import torch
 import tyro
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import LogitsProcessorList, TrainerCallback
 
-from benchmark.lib import trl_ppo
+from benchmark.lib import trl_ppo, workloads
 from benchmark.lib.files import Row
 from common import Meter, Run
 from common.chat.messages import as_messages
@@ -29,7 +30,7 @@ SHARED = """model chat_template dataset prompt system_prompt answer_column rewar
     output_dir steps prompts_per_step group_size max_new_tokens temperature seed kl_coef epochs clip_low clip_high
     micro_batch learning_rate lr_schedule warmup_steps adam_betas weight_decay max_grad_norm eval_prompts
     export_every"""
-GROUPED = "minibatches top_k top_p continuous_batching only_sample pass_positions lora_rank"
+GROUPED = "minibatches top_k top_p continuous_batching only_sample skewed pass_positions lora_rank"
 TRANSLATED = {
     "grpo": f"{SHARED} {GROUPED} loss_type scale_rewards cispo_cap mask_truncated".split(),
     "rloo": f"{SHARED} {GROUPED} normalize_advantages".split(),
@@ -42,6 +43,7 @@ class PeerFlags:
     micro_batch: int | None = None  # completions in one of TRL's forward passes; by default a whole minibatch
     continuous_batching: bool = False  # TRL's use_transformers_continuous_batching
     only_sample: bool = False  # end after the first rollout
+    skewed: bool = False  # end the completions at `workloads.skewed_lengths`
     pass_positions: bool = False  # correct the positions of padded prompts in TRL's training, which GPT-2 needs
 
 
@@ -132,6 +134,22 @@ def add_positions(_: Any, inputs: Any, named: Row) -> tuple[Any, Row]:
     return inputs, named
 
 
+def end_at(lengths: list[int], model: Any, end: int) -> None:
+    """Make `generate` choose the end token at each row's length."""
+    generate, last_places = model.generate, torch.tensor(lengths, device=model.device) - 1
+
+    def ending(*inputs: Any, **named: Any) -> Any:
+        places = itertools.count()
+
+        def force(_: Any, scores: torch.Tensor) -> torch.Tensor:
+            scores[:, end] += 1e4 * (last_places == next(places))
+            return scores
+
+        return generate(*inputs, logits_processor=LogitsProcessorList([force]), **named)
+
+    model.generate = ending
+
+
 def group_trainer(script: str, args: Any, recorder: Recorder, rewards: Any = None, **changes: Any) -> Any:
     """TRL's GRPOTrainer or RLOOTrainer. `rewards` replace our summed reward, and `changes` override its settings."""
     import trl  # only now, because PPO needs another version
@@ -151,8 +169,7 @@ def group_trainer(script: str, args: Any, recorder: Recorder, rewards: Any = Non
         model_init_kwargs={"dtype": torch.float32},
         shuffle_dataset=False,
         disable_dropout=True,
-        # TRL pads to a multiple of 128 to please cuDNN. On a CPU that only wastes work.
-        pad_to_multiple_of="auto" if torch.cuda.is_available() else None,
+        pad_to_multiple_of=None,  # TRL pads to a multiple of 128 for cuDNN's attention, which `main` turns off
         use_transformers_continuous_batching=args.continuous_batching,
     )
     if script == "rloo":
@@ -185,6 +202,9 @@ def group_trainer(script: str, args: Any, recorder: Recorder, rewards: Any = Non
     if args.pass_positions:
         for model in filter(None, (trainer.model, trainer.ref_model)):
             model.base_model.register_forward_pre_hook(add_positions, with_kwargs=True)
+    if args.skewed:
+        lengths = workloads.skewed_lengths(args.prompts_per_step * args.group_size, args.max_new_tokens)
+        end_at(lengths, trainer.model, trainer.processing_class.eos_token_id)
     generate = trainer._generate
 
     def timed_generate(prompts: Any) -> Any:
@@ -199,6 +219,7 @@ def group_trainer(script: str, args: Any, recorder: Recorder, rewards: Any = Non
 
 
 def main(script: str, args: Any) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as our scripts do: it makes a new plan for each shape
     torch.manual_seed(args.seed)  # TRL makes an adapter before it sets its seed
     recorder = Recorder(script, args)
     if script == "ppo":

@@ -1,6 +1,7 @@
 """Run each stage in a process of its own, keep gpu.json up to date, and print a table."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +19,14 @@ from typing import Any, Literal, get_args
 import torch
 import tyro
 
+from benchmark.gpu import STARTED
 from benchmark.lib.files import ROOT
 from benchmark.lib.store import machine
 from common.console import printable
+from common.run import files
 
-Stage = Literal["kernels", "scripts", "learning", "speed"]
-TIME_LIMIT = 900  # seconds for a stage: it is there to end a hang, and a slow card must still pass
+Stage = Literal["speed", "learning", "kernels", "scripts", "more_speed"]
+TO_REPORT = 5  # seconds of the time limit that are kept for the clean-up and the table
 NOT_REHEARSED = [
     "Triton's kernels as compiled code: its interpreter ran them, if it is installed",
     "the paged attention kernel in all but the smallest passes of the scripts: plain torch stood in, for speed",
@@ -42,7 +46,7 @@ class Args:
     results: Path = Path("runs/gpu")  # gets gpu.json and each stage's log
     stages: tuple[Stage, ...] = get_args(Stage)
     only: tuple[str, ...] = ()  # run only the checks whose names hold one of these
-    time_limit: float = TIME_LIMIT  # seconds for each stage
+    time_limit: float = 3600  # seconds for the whole command
 
 
 def unusable_gpu() -> str | None:
@@ -60,25 +64,33 @@ def unusable_gpu() -> str | None:
     return f"torch cannot use this machine's GPU ({card}). torch {torch.__version__} {build}. {fix}"
 
 
-def run_stage(stage: Stage, args: Args, rehearsal: bool) -> dict[str, Any]:
+def run_stage(stage: Stage, args: Args, rehearsal: bool, deadline: float) -> Iterator[dict[str, Any]]:
+    """Yields the stage's result so far, every second and at its end."""
     env = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(rehearsal))}
-    start = time.perf_counter()
+    start = time.monotonic()
+
+    def result(error: str | None) -> dict[str, Any]:
+        written = Path(scratch, "checks.json")
+        checks = json.loads(written.read_text()) if written.exists() else {}
+        passed = not error and all(check["status"] in ("passed", "skipped") for check in checks.values())
+        return {"passed": passed, "error": error, "seconds": round(time.monotonic() - start), "checks": checks}
+
     with tempfile.TemporaryDirectory() as scratch, (args.results / f"{stage}.log").open("w") as log:
         command = [sys.executable, "-u", "-m", "benchmark.gpu.stage", stage, scratch, *args.only]
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0)
+        # The stage ends itself when its input closes, so not even SIGKILL of this process leaves it running.
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        process = subprocess.Popen(command, cwd=ROOT, env=env, process_group=0, **streams)
         try:
-            code = process.wait(args.time_limit)
-            error = f"its process ended with status {code}" if code else None
-        except subprocess.TimeoutExpired:
-            error = f"it passed its limit of {args.time_limit:g} seconds (--time-limit)"
+            while process.poll() is None and (left := deadline - time.monotonic()) > 0:
+                yield result("it is still running, or was killed")
+                time.sleep(min(left, 1))
+            errors = {0: None, None: f"the time limit of {args.time_limit:g} seconds passed (--time-limit)"}
+            error = errors.get(process.returncode, f"its process ended with status {process.returncode}")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it started
             process.wait()
-        written = Path(scratch, "checks.json")
-        checks = json.loads(written.read_text()) if written.exists() else {}
-    passed = not error and all(check["status"] in ("passed", "skipped") for check in checks.values())
-    return {"passed": passed, "error": error, "seconds": round(time.perf_counter() - start), "checks": checks}
+        yield result(error)
 
 
 def _details(check: dict[str, Any]) -> str:
@@ -97,7 +109,7 @@ def table(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def main(args: Args) -> None:
+def main(args: Args, started: float) -> None:
     if problem := unusable_gpu():
         sys.exit(f"error: {problem}")
     rehearsal = not torch.cuda.is_available()
@@ -110,8 +122,10 @@ def main(args: Args) -> None:
     args.results.mkdir(parents=True, exist_ok=True)
     for stage in args.stages:
         print(f"{'Rehearsing' if rehearsal else 'Running'} {stage}, into {args.results / stage}.log", flush=True)
-        report["stages"][stage] = run_stage(stage, args, rehearsal)
-        (args.results / "gpu.json").write_text(json.dumps(report, indent=1) + "\n")
+        for result in run_stage(stage, args, rehearsal, started + args.time_limit - TO_REPORT):
+            report["stages"][stage] = result
+            files.draft_of(args.results / "gpu.json").write_text(json.dumps(report, indent=1) + "\n")
+            files.publish(args.results / "gpu.json")
     if rehearsal:
         print("\nThis was a rehearsal on the CPU, at toy size. It could not exercise:", *NOT_REHEARSED, sep="\n- ")
     print(f"\n{table(report)}")
@@ -122,4 +136,7 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    chosen = tyro.cli(Args)
+    # A driver can hang this process too. Then this shows where, and exits with 1.
+    faulthandler.dump_traceback_later(max(STARTED + chosen.time_limit - 1 - time.monotonic(), 1), exit=True)
+    main(chosen, STARTED)

@@ -67,7 +67,7 @@ def _flags(script: str, folder: Path, kind: str = "qwen3", prompts: int = 5, **m
 
 
 @contextmanager
-def _no_fallback(flags: Row) -> Iterator[None]:
+def no_fallback(flags: Row) -> Iterator[None]:
     """Require that the run uses each kernel that the flags promise, and that none of them fails its trial."""
     policies: list[Policy] = []
     start, flex = Run.start, Trial(attention.FLEX.fallback)
@@ -92,7 +92,7 @@ def _no_fallback(flags: Row) -> Iterator[None]:
 
 def _train_and_resume(script: str, flags: Row) -> None:
     """Make two steps, and the second one again in a copy of the run."""
-    with _no_fallback(flags):
+    with no_fallback(flags):
         folder = train(script, **flags)
     if ranks.rank() == 0:
         shutil.copytree(folder, folder.with_name("resumed"), ignore=shutil.ignore_patterns("step-000002", "model"))

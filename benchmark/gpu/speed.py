@@ -5,15 +5,17 @@ startup_seconds    the first rollout, of 8 rows: compiling and checking the kern
 floor_at_N_rows    the time to read the weights and the KV cache once, at the bandwidth of a 1 GiB copy
 seconds, peak_gib  the second of two GRPO steps: 16 prompts of 100 words, 8 completions of 256 tokens each, no KL
 training_share     the linear layers' FLOPs in that update, over its time and the rate of a large matmul
-TRL makes the same step, if it is installed, with micro-batches of 16. benchmark.speed tunes that.
+A skewed step ends its completions at log-normal lengths, with a median of 64 tokens.
+TRL makes the same steps, if it is installed, with micro-batches of 16. benchmark.speed tunes that. Both have float32
+weights, compute in bfloat16, and leave out cuDNN's attention. TRL samples with transformers' `generate`, and not vLLM.
 """
 
 import random
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.util import find_spec
-from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import SkipTest
@@ -23,7 +25,8 @@ import torch
 
 import grpo
 from benchmark.gpu import rehearsal
-from benchmark.gpu.stage import EXPECT_TRITON, REHEARSAL, best_precision
+from benchmark.gpu.scripts import no_fallback
+from benchmark.gpu.stage import EXPECT_TRITON, REHEARSAL, Check, best_precision
 from benchmark.gpu.watch import Operations
 from benchmark.lib import measure, random_model, workloads
 from benchmark.lib.files import Row, read_jsonl, write_jsonl
@@ -46,7 +49,7 @@ ROWS = (8, 64, 256)
 # Decoding alone: tokens in a prompt, and tokens decoded.
 PROMPT_TOKENS, DECODED = (512, 256) if TIMED else (8, 1)
 # A whole step: prompts, words in each, and new tokens.
-PROMPTS, WORDS, NEW_TOKENS = (16, 100, 256) if TIMED else (1, 8, 3)
+PROMPTS, WORDS, NEW_TOKENS = (16, 100, 256) if TIMED else (1, 130, 3)  # a shorter row would skip FlexAttention
 TRL_MICRO_BATCH = 16 if TIMED else 8
 
 
@@ -173,8 +176,14 @@ def _skip_if_too_large(shape: str) -> None:
         raise SkipTest(f"training all of {shape} needs a card of {STEP_GIB[shape]} GiB")
 
 
-def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = False) -> None:
+def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = False, skewed: bool = False) -> None:
     _skip_if_too_large(shape)
+    lengths = workloads.skewed_lengths(PROMPTS * GROUP, NEW_TOKENS)
+
+    def stops(_: Tokenizer, episode: Episode) -> bool:
+        prompt, completion = episode.seed[-2:]
+        return episode.length >= lengths[prompt * GROUP + completion]
+
     flops: list[int] = []  # of each step's linear layers, forward and backward
     micro_batches = Policy.micro_batches
 
@@ -191,6 +200,8 @@ def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = Fal
         patch("common.run.checkpoints.save"),
         patch("common.run.lifecycle.export"),
         patch.object(Policy, "micro_batches", counted),
+        patch.object(Tokenizer, "stops", stops) if skewed else nullcontext(),
+        no_fallback(flags),
     ):
         last = read_jsonl(train("grpo", **flags, output_dir=str(folder / "run")) / "metrics.jsonl")[-1]
     require(last["grad_norm"], "the step trained on nothing")
@@ -202,16 +213,19 @@ def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = Fal
         figures |= {"matmul_tflops": limit / 1e12, "training_share": flops[-1] / last["time/update"] / limit}
 
 
-def trl_step(shape: str, folder: Path, figures: dict[str, Any]) -> None:
+def trl_step(shape: str, folder: Path, figures: dict[str, Any], skewed: bool = False) -> None:
     if not find_spec("trl"):
         raise SkipTest("TRL is not installed")
     if TIMED and (device_bytes() < 2 * STEP_GIB[shape] * GIB or best_precision() != "bfloat16"):
         raise SkipTest(f"TRL's step is set up for bfloat16 and a card of {2 * STEP_GIB[shape]} GiB")
-    words = measure.flags(script="grpo", micro_batch=TRL_MICRO_BATCH, **_step_flags(shape, folder))
+    words = measure.flags(script="grpo", micro_batch=TRL_MICRO_BATCH, skewed=skewed, **_step_flags(shape, folder))
     figures |= _step_figures(measure.train(["-m", "benchmark.trl_peer", *words])["rows"][-1])
 
 
-MEASURES: dict[str, Any] = {"decoding": decoding, "a step": step, "a step with --compile": partial(step, compiled=True)}
-MEASURES["TRL's step"] = trl_step
-CHECKS = {f"{name}, {shape}": partial(MEASURES[name], shape) for name, shape in product(MEASURES, SHAPES)}
-CHECKS[f"decoding with LoRA, {SHAPES[0]}"] = partial(decoding, SHAPES[0], lora_rank=16)
+def checks(shape: str) -> dict[str, Check]:
+    measures: dict[str, Any] = {"decoding": decoding, "a step": step, "TRL's step": trl_step}
+    measures |= {"a skewed step": partial(step, skewed=True), "TRL's skewed step": partial(trl_step, skewed=True)}
+    return {f"{name}, {shape}": partial(each, shape) for name, each in measures.items()}
+
+
+CHECKS = checks(SHAPES[0])

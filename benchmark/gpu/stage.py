@@ -1,4 +1,4 @@
-"""One stage's process: `python -m benchmark.gpu.stage STAGE FOLDER [PART OF A CHECK'S NAME ...]`.
+"""One stage's process, which `benchmark.gpu` starts with the words STAGE FOLDER [PART OF A CHECK'S NAME ...].
 
 A stage is a module with `CHECKS`, by name. A check gets an empty folder and a dict for its figures, and raises to fail.
 """
@@ -6,6 +6,8 @@ A stage is a module with `CHECKS`, by name. A check gets an empty folder and a d
 import gc
 import importlib
 import json
+import os
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -89,4 +91,6 @@ def main(stage: str, scratch: Path, only: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    # When the command that started this process group ends, the input closes. A thread could not act in every hang.
+    subprocess.Popen(["sh", "-c", f"read line; kill -s KILL -- -{os.getpid()}"])
     main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

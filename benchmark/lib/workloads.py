@@ -1,6 +1,8 @@
 """The prompts, batch and rewards that every trainer in a comparison gets."""
 
 import json
+import math
+import random
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,12 @@ WORKLOADS = {
     "grpo-long": Workload("grpo", 3, 32),
     "rloo-short": Workload("rloo", 0, 256),
 }
+
+
+def skewed_lengths(count: int, most: int) -> list[int]:
+    """Log-normal, as real completions are, with a median of a quarter of the limit."""
+    rng = random.Random(0)
+    return [min(math.ceil(rng.lognormvariate(math.log(most / 4), 0.8)), most) for _ in range(count)]
 
 
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
