@@ -89,7 +89,7 @@ def panels(runs: Runs) -> list[Panel]:
 
 CLAIM = Claim(
     number=12,
-    says="A sampler that rounds differently biases the gradient, and importance weights remove the bias",
+    says="Rounding in the sampler biases the gradient, and weights remove the bias at a cost in variance",
     advice="Watch `sampler_gap`. `--tis-cap 2` removes part of the bias",
     toy=TOY,
     arms={"exact": moments} | TRAINED,

@@ -20,7 +20,7 @@ from benchmark.lib.intervals import margin, with_margin
 SEEDS_FOR_A_BAND = 5  # with fewer, the interval is so wide that it hides the curves
 COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7", "dpo": "#6a3d9a"}
 COLOURS |= {"dr_grpo": "#8c510a", "dapo": "#e69f00", "maxrl": "#b2182b", "exact": "black"}
-PALETTE = ("#e41a1c", "#56b4e9", "#b8a000", "#7f7f7f", "#542788", "#8c510a")  # for arms that are not algorithms
+PALETTE = ("#e41a1c", "#7f7f7f", "#b8a000", "#542788", "#56b4e9", "#8c510a")  # for arms that are not algorithms
 
 
 @dataclass
