@@ -41,7 +41,9 @@ def write_task(folder: Path) -> None:
     """Two models, nine rows to train on and more to evaluate. Any seven training rows have one of equal rewards."""
     for seed, name in enumerate(("policy", "other")):
         tiny.build("llama", folder / name, seed)
-    rng, prompts, groups = random.Random(0), [], []
+    rng = random.Random(0)
+    prompts: list[Row] = []
+    groups: list[Row] = []
     for number, level in enumerate([0.0, 0.0, 1.0, *[None] * (6 + HELD_OUT)]):
         row = {"prompt": f"add {'1+' * number}2=", "answer": str(number + 2)}
         texts = ["".join(rng.choices("abcdefgh12345", k=rng.randint(1, LONGEST - 2))) for _ in range(3 + number % 4)]

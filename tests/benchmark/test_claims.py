@@ -127,7 +127,7 @@ def test_the_stored_runs_were_made_by_todays_commands(name):
     experiment, stored = claim.experiment(name), Results(STORED / "claims", name)
     for (arm, commands), seed in product(experiment.arms.items(), experiment.seeds):
         run, folder = stored.stored(f"{arm} {seed}"), ROOT / "runs/benchmark/claims" / name
-        assert run["flags"] == reruns.literal([experiment.setup, *commands], folder, arm, seed)
+        assert run["flags"] == reruns.literal([*experiment.setup, *commands], folder, arm, seed)
         assert run["commit"].isalnum()
     for commands in experiment.arms.values():
         for _, script, *words in map(shlex.split, reruns.literal(commands, folder, "arm", 0)):

@@ -74,8 +74,8 @@ def test_the_manual_gives_the_flags_that_equal_trls_defaults(apart, model, data,
 
 
 def test_a_flag_that_would_not_reach_trl_is_refused():
-    with pytest.raises(UserError, match="no translation of --tis-cap, --lora-rank"):
-        trl_peer.Recorder("grpo", trl_peer.flags_of("grpo")(lora_rank=2, tis_cap=2.0))
+    with pytest.raises(UserError, match="no translation of --tis-cap, --load-in-4bit"):
+        trl_peer.Recorder("grpo", trl_peer.flags_of("grpo")(load_in_4bit=True, tis_cap=2.0))
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_a_gpu_that_torch_cannot_use_is_named_unless_it_was_hidden(tmp_path, mon
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match=r"cannot use this machine's GPU \(NVIDIA A10, driver 550.54"):
-        main(Args(results=tmp_path))
+        main(Args(results=tmp_path), started=0)
     tool.write_text("#!/bin/sh\necho 'It could not communicate with the driver'\nexit 9\n")
     assert unusable_gpu() is None
 

@@ -1,5 +1,8 @@
 """The CUDA branches on the CPU: that the stand-ins catch what a GPU would, and what they then show of our code."""
 
+import shutil
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import assert_naive_gradient, function, load_policy
@@ -152,6 +155,10 @@ def test_the_speed_stages_timed_lines(quick_gpu, monkeypatch, tmp_path):
     figures, folder = {}, tmp_path / "check"
     folder.mkdir()
     speed.decoding("toy", folder, figures)
+    with pytest.raises(UserError, match="fell back"):  # `quick_gpu` puts plain torch in the place of the kernels
+        speed.step("toy", folder, {})
+    shutil.rmtree(folder / "run")
+    monkeypatch.setattr(speed, "no_fallback", nullcontext)
     speed.step("toy", folder, figures)
     weights = sum(weight.numel() for weight in scripts.naive.load(tmp_path / "toy").parameters())
     cached = (2 * 8 + 16 * 1) * 2 * 2 * 4  # tokens, keys and values, heads, head size
