@@ -109,7 +109,7 @@ def save(figure: Figure, path: Path) -> None:
     with replacing(path), rc_context({"pdf.fonttype": 42}):  # TrueType, which publishers ask for
         figure.savefig(path, dpi=150)
         if path.suffix == ".png":  # a palette makes the file a third of the size
-            Image.open(path).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(path, optimize=True)
+            Image.open(path).convert("RGB").quantize(method=Image.Quantize.MEDIANCUT).save(path, optimize=True)
 
 
 def digits_for(values: np.ndarray) -> int:
