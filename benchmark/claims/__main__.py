@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import tyro
 
-from benchmark.claims.shared.claim import Runs, experiment, find, names
+from benchmark.claims.shared.claim import LONGER, LONGER_SEEDS, Runs, experiment, find, names
 from benchmark.claims.shared.verdict import Test, rerun_verdict, verdict
 from benchmark.lib.charts import draw, table
 from benchmark.lib.command import launch
@@ -25,6 +26,7 @@ class Args(StoreFlags):
     seeds: int | None = None  # how many; by default as many as are stored
     first_seed: int = 10  # use lower ones to choose the settings of a new claim
     arms: tuple[str, ...] = ()  # train only these arms, and take the others from --results
+    longer: bool = False  # instead, check whether each test's outcome changes in longer runs, on fewer seeds
     workers: int = 2  # runs at a time, with one thread each
 
 
@@ -37,6 +39,29 @@ def stored_runs(name: str) -> Runs | None:
     results, seeds = Results(STORED / "claims", name), find(name).seeds
     whole = all(f"{arm} {seed}" in results.runs for arm in find(name).arms for seed in seeds)
     return read(results, name, seeds) if whole else None
+
+
+def tested_arms(name: str) -> list[str]:
+    """The trained arms that the claim's tests read."""
+    claim, stored = find(name), stored_runs(name)
+    require(stored, f"Store the runs of {name} before you make longer ones.")
+    assert stored
+    claim.tests(stored)
+    return [arm for arm, training in claim.arms.items() if arm in stored.used and isinstance(training, str)]
+
+
+def longer_tests(folder: Path, name: str) -> Sequence[Test]:
+    """Empty if the folder has no longer runs. An arm that trains nothing has no length, and stays as it is stored."""
+    results, seeds = Results(folder / "claims", f"{name}-longer"), find(name).seeds[:LONGER_SEEDS]
+    if not results.runs:
+        return []
+    usual = read(Results(STORED / "claims", name), name, seeds)
+    return find(name).tests(Runs(usual.curves | {arm: results.curves(arm, seeds) for arm in tested_arms(name)}))
+
+
+def changes(usual: Test, longer: Test) -> bool:
+    """Whether the mean has crossed the bound. So few seeds seldom give a verdict of their own."""
+    return usual.passes(usual.values.mean()) != longer.passes(longer.values.mean())
 
 
 def figure(test: Test) -> str:
@@ -58,9 +83,30 @@ def report(args: Args, name: str, runs: Runs, stored: Runs | None) -> bool:
         header = [*header[:2], "Yours", "Stored", "Stored verdict", "Your rerun"]
         for row, yours, known in zip(rows, tests, claim.tests(stored), strict=True):
             row[3:] = [figure(known), known.verdict(), rerun_verdict(yours, known)]
+    agree = all(row[-1] != "DISAGREES" for row in rows)
+    if longer := longer_tests(folder, name):
+        header.append(f"{LONGER}× the steps")
+        for row, usual, test in zip(rows, tests, longer, strict=True):
+            row.append(figure(test) + (", **changes**" if changes(usual, test) else ""))
     publish(folder, f"claim-{name}", header, rows)
     print(f"The figure is {folder / 'claims' / name}.png")
-    return all(row[-1] != "DISAGREES" for row in rows)
+    return agree
+
+
+def check_longer(args: Args, name: str) -> None:
+    claim, commands, arms = find(name), experiment(name, longer=True), tested_arms(name)
+    if arms and not args.reprint:
+        results = Results(args.results / "claims", f"{name}-longer")
+        make_missing(commands, arms, commands.seeds, results, scratch(args, f"{name}-longer"), args.workers)
+    pairs = zip(claim.tests(stored_runs(name) or Runs({})), longer_tests(args.results, name), strict=False)
+    rows = [[a.what, f"{a.side} {a.bound:g}", figure(a), figure(b), "yes" if changes(a, b) else "no"] for a, b in pairs]
+    header = ["Test", "The claim needs", "Stored", f"{LONGER}× the steps", "Changes"]
+    publish(args.results, f"claim-{name}-longer", header, rows)
+
+
+def scratch(args: Args, name: str) -> Path:
+    """Where the runs train. The stored results keep only their curves."""
+    return (Args.results if args.results.resolve() == STORED.resolve() else args.results) / "claims" / name
 
 
 def write_overview() -> None:
@@ -69,8 +115,10 @@ def write_overview() -> None:
         if runs := stored_runs(name):
             claim = find(name)
             says = f"[{claim.says}](#{name})"
-            rows.append([says, verdict(claim.tests(runs)), claim.advice])
-    publish(STORED, "claims", ["Claim", "Verdict", "What to do"], rows)
+            tests, longer = claim.tests(runs), longer_tests(STORED, name)
+            changed = f"{sum(map(changes, tests, longer))} of {len(tests)}" if longer else ""
+            rows.append([says, verdict(tests), changed, claim.advice])
+    publish(STORED, "claims", ["Claim", "Verdict", f"Tests that change at {LONGER}× the steps", "What to do"], rows)
 
 
 def main(args: Args) -> None:
@@ -78,16 +126,19 @@ def main(args: Args) -> None:
     experiments = {name: experiment(name) for name in args.claims or names()}
     storing, own_seeds = args.results.resolve() == STORED.resolve(), args.seeds or args.first_seed != Args.first_seed
     require(not (storing and own_seeds), "The stored results have fixed seeds. Drop --seeds and --first-seed.")
+    require(not (args.longer and (own_seeds or args.arms)), "--longer has fixed seeds and arms.")
     disagreeing = []
     for name, commands in experiments.items():
+        if args.longer:
+            check_longer(args, name)
+            continue
         results = Results(args.results / "claims", name)
         seeds = range(args.first_seed, args.first_seed + (args.seeds or len(commands.seeds)))
         if not args.reprint:
             arms = args.arms or [*commands.arms]
             require({*arms} <= commands.arms.keys(), f"The arms of {name} are {', '.join(commands.arms)}.")
             results.runs = {key: run for key, run in results.runs.items() if key.split()[0] not in arms}  # reuse none
-            folder = (Args.results if storing else args.results) / "claims" / name
-            make_missing(commands, arms, seeds, results, folder, args.workers)
+            make_missing(commands, arms, seeds, results, scratch(args, name), args.workers)
         if not report(args, name, read(results, name, seeds), None if storing else stored_runs(name)):
             disagreeing.append(name)
     if storing:

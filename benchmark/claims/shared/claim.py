@@ -1,8 +1,9 @@
 """What a claim's file declares, and how the files are found."""
 
 import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +17,19 @@ from benchmark.lib.experiments import SCRIPTS, Experiment
 from benchmark.lib.files import Row
 from common.errors import require
 
+LONGER, LONGER_SEEDS = 3, 3  # the check of a verdict has this many times the steps, on this many seeds
+
 
 @dataclass
 class Runs:
     """Each arm's curves, one set for each seed. Arms share their seeds, so a difference of two arrays is paired."""
 
     curves: dict[str, list[Curves]]
+    used: set[str] = field(default_factory=set)  # the arms whose values have been read
 
     def values(self, arm: str, metric: str) -> np.ndarray:
         """[seeds, steps]"""
+        self.used.add(arm)
         return aligned(self.curves[arm], metric)[1]
 
     def start(self, arm: str, metric: str) -> np.ndarray:
@@ -100,14 +105,17 @@ def find(name: str) -> Claim:
     return module_claim(name)
 
 
-def experiment(name: str) -> Experiment:
+def experiment(name: str, longer: bool = False) -> Experiment:
     """The claim as literal commands: write a start for each seed, train, and measure the exported models."""
     claim, arms = find(name), {}
     measure = f"-m benchmark.claims.shared.measure {name} $run"
     for arm, training in claim.arms.items():
         if isinstance(training, str):
+            if longer:
+                training = re.sub(r"(?<=--steps )\d+", lambda steps: str(LONGER * int(steps[0])), training)
             arms[arm] = [*f"{training} --seed $seed --output-dir $run".split(" && "), measure]
         else:
             arms[arm] = [f"{measure} --arm {arm} --start $start"]
     setup = f"-m benchmark.claims.shared.start {name} $start --seed $seed"
-    return Experiment(arms, claim.metrics, claim.seeds, [setup], also_kept=())
+    seeds = claim.seeds[:LONGER_SEEDS] if longer else claim.seeds
+    return Experiment(arms, claim.metrics, seeds, [setup], also_kept=())
