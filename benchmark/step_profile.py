@@ -16,9 +16,10 @@ import tyro
 from torch.profiler import profile, record_function
 
 import grpo
-from benchmark.lib.files import Row, read_jsonl, write_jsonl
+from benchmark.lab.workloads import MODEL, WORKLOADS
+from benchmark.lib.files import Row, read_jsonl
+from benchmark.lib.measure import flags
 from benchmark.lib.store import Results, StoreFlags, publish
-from benchmark.lib.workloads import MODEL, WORKLOADS, prompt_rows, read_gsm8k
 from common.errors import require
 from common.fast.cpu import linear, native, panels
 from common.run.lifecycle import Run
@@ -76,10 +77,9 @@ def measure(args: Args) -> Row:
     profiles: list[profile] = []
     workload = WORKLOADS["grpo-short"]
     with tempfile.TemporaryDirectory() as folder, patch.object(Run, "trace", trace):
-        prompts = write_jsonl(Path(folder, "prompts.jsonl"), prompt_rows(read_gsm8k(args.gsm8k), workload, 4, 0))
-        flags = f"""--model {args.model} --dataset {prompts} --reward benchmark.lib.workloads:varied --steps 2
-            --prompts-per-step 2 --max-new-tokens {workload.max_new_tokens} --kl-coef 0.04 --learning-rate 1e-6"""
-        grpo.main(tyro.cli(grpo.Args, args=[*flags.split(), "--output-dir", f"{folder}/run"]))
+        inputs = {"model": args.model, "dataset": workload.write_rows(args.gsm8k, 4, 0, Path(folder))}
+        words = flags(**inputs, **workload.flags, steps=2, prompts_per_step=2, output_dir=f"{folder}/run")
+        grpo.main(tyro.cli(grpo.Args, args=words))
         step = read_jsonl(f"{folder}/run/metrics.jsonl")[-1]["time/step"]
     for operation in profiles[0].key_averages():
         seconds[part_of(operation.key)] += operation.self_cpu_time_total / 1e6

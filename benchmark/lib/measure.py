@@ -31,10 +31,11 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
-def train(command: list[str]) -> dict[str, Any]:
-    """Run `python COMMAND` to its end. Returns its metrics and its peak RSS."""
+def train(command: list[str], folder: Path | None = None) -> dict[str, Any]:
+    """Run `python COMMAND` to its end, in FOLDER/run or else in a temporary one. Returns its metrics and peak RSS."""
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
-        full = [sys.executable, *command, "--output-dir", f"{scratch}/run"]
+        run = Path(folder or scratch, "run")
+        full = [sys.executable, *command, "--output-dir", str(run)]
         first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
         env = os.environ | first_gpu if "benchmark.trl_peer" in command else None  # one TRL process refuses several
         process = subprocess.Popen(full, cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -42,7 +43,7 @@ def train(command: list[str]) -> dict[str, Any]:
         if status:
             log.seek(0)
             raise RuntimeError(f"{' '.join(full)} failed:\n{log.read()[-3000:]}")
-        return {"rows": read_jsonl(f"{scratch}/run/metrics.jsonl"), "rss_gib": usage.ru_maxrss / 2**20}
+        return {"rows": read_jsonl(run / "metrics.jsonl"), "rss_gib": usage.ru_maxrss / 2**20}
 
 
 def spread(repeats: Any, digits: int) -> str:

@@ -57,6 +57,7 @@ def trainer(args: Any, recorder: Any, settings: Row) -> Any:
         total_episodes=args.steps * completions,
         local_rollout_forward_batch_size=completions,
         response_length=args.max_new_tokens,
+        temperature=args.temperature,
         stop_token="eos",
         num_ppo_epochs=args.epochs,
         kl_coef=args.kl_coef,
@@ -67,7 +68,7 @@ def trainer(args: Any, recorder: Any, settings: Row) -> Any:
         cliprange_value=args.value_clip,
         num_sample_generations=0,
     )
-    rows = [[{"input_ids": list(p.ids)} for p in step for _ in range(args.group_size)] for step in recorder.prompts]
+    rows = [[{"input_ids": list(p.ids)} for p in step for _ in range(args.group_size)] for step in recorder.drawn]
     options = dict(eval_dataset=rows[0], optimizers=(optimizer, None), callbacks=[recorder])
     made = PPOTrainer(config, tokenizer, policy, None, Reward(recorder), rows[0], critic, **options)
     made.dataloader = [tokenizer.pad(step, return_tensors="pt") for step in rows]  # its own would shuffle

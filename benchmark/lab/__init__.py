@@ -1,0 +1,1 @@
+"""What only our own experiments need. It is not installed with plainrl."""
