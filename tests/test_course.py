@@ -15,7 +15,6 @@ import grpo
 from benchmark import course
 from benchmark.claims import optimum
 from benchmark.lib.files import STORED
-from benchmark.lib.store import markdown
 from examples import minimal_grpo
 from examples.course import check
 from examples.course.mistakes import EXERCISES
@@ -30,22 +29,22 @@ def test_every_command_runs_briefly_and_gives_the_figures_that_the_results_name(
     brief = brief.replace("torchrun --standalone", "torchrun --start-method fork --standalone")
     brief = brief.replace("-m examples.course.check_ranks", "--run-path examples/course/check_ranks.py")
     figures = course.do_course(brief, tmp_path / "course", seed=0)
-    rows = re.findall(r"^\| [A-Z] \|", TEXT, re.M)
-    assert len(figures) == len(rows) > 30
+    assert {title: [*found] for title, found in figures.items()} == course.OUTCOMES
 
 
-def test_the_outcomes_held_on_every_stored_seed_except_where_the_course_says_otherwise(monkeypatch):
-    tables = []
-    monkeypatch.setattr(course, "publish", lambda _, name, *table: tables.append(markdown(*table)))
-    with pytest.raises(SystemExit, match=r"did not always hold:\nExercise 6, A: .*$"):
+def test_the_outcomes_held_on_every_stored_seed_and_one_that_fails_is_named(monkeypatch):
+    course.main(course.Args(results=STORED, reprint=True))
+    monkeypatch.setattr(course, "holds", lambda outcome, _: "`wrong` ends above" not in outcome)
+    with pytest.raises(SystemExit, match=r"did not always hold:\nExercise 7, A: .*$"):
         course.main(course.Args(results=STORED, reprint=True))
-    assert f"<!-- table: course -->\n{tables[0]}<!-- end -->" in (ROOT / "docs/benchmarks.md").read_text()
-    course.main(course.Args(results=STORED, reprint=True, seeds=1))  # no exit where everything holds
+    monkeypatch.undo()
+    assert course.holds("A: `kl` ends below 0.5 times B's", 0.4) and not course.holds("A: `kl` peaks above 1", 0.4)
 
 
 def test_solutions_and_results_are_folded_away():
     unfolded = re.sub(r"<details>.*?</details>", "", TEXT, flags=re.S)
-    assert not course.OUTCOME.search(unfolded) and "```diff" not in unfolded and "# runs/course/mine.py" not in unfolded
+    assert "```diff" not in unfolded and "# runs/course/mine.py" not in unfolded
+    assert all("<details>" in section for section in course.sections(TEXT) if course.title(section) in course.OUTCOMES)
 
 
 def first_fault(name, function):
