@@ -11,20 +11,26 @@ from benchmark.claims.critic import TOY
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, mean
 from benchmark.lib.recipes import write_recipe
 
-AGES = (8, 32)
-TRAINING = f"$start/stale.py {TOY.flags} --steps 80 --prompts-per-step 4 --export-every 10 --learning-rate 3e-3"
+AGES = (2, 8, 32)
+# A rollout is used twice, so that a clip around the policy at the start of the update can act.
+TRAINING = f"$start/stale.py {TOY.flags} --steps 320 --prompts-per-step 4 --epochs 2 --export-every 20"
 CORRECTIONS = {
     "none": ("No correction", ""),
-    "ratio": ("Ratio", "--ratio-to-sampler --clip-low 1 --clip-high 1000"),
     "clipped": ("Clipped ratio", "--ratio-to-sampler"),
-    "weight": ("Importance weight", "--tis-cap 2"),
+    "weight": ("Importance weight", "--tis-cap 2 --clip-low 1 --clip-high 1000"),
+    "both": ("Weight and clip", "--tis-cap 2"),
 }
-ARMS = {"fresh": f"{TRAINING} --staleness 0"}
-ARMS |= {f"{name}-{k}": f"{TRAINING} --staleness {k} {flags}" for k in AGES for name, (_, flags) in CORRECTIONS.items()}
+FLAGS = {"fresh": "--staleness 0"}
+FLAGS |= {f"{name}-{k}": f"--staleness {k} {flags}" for k in AGES for name, (_, flags) in CORRECTIONS.items()}
+RATES = dict.fromkeys(FLAGS, "3e-4") | {"clipped-32": "1e-3"}  # each arm's best of three
+ARMS = {arm: f"{TRAINING} {flags} --learning-rate {RATES[arm]}" for arm, flags in FLAGS.items()}
 
 
 def prepare(start: Path) -> None:
-    write_recipe("stale-rollouts", start / "stale.py")
+    """No run here resumes, so the queue is not saved. Copying it in every step would take most of the time."""
+    script = start / "stale.py"
+    write_recipe("stale-rollouts", script)
+    script.write_text(script.read_text().replace(", queue=queue", ""))
 
 
 def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:
@@ -33,12 +39,14 @@ def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:
 
 def tests(runs: Runs) -> list[Test]:
     pairs = {
-        "Mean reward over the run: fresh samples minus k = 32 with no correction": ("fresh", "none-32"),
+        "Final reward: fresh samples minus k = 32 with no correction": ("fresh", "none-32"),
         "At k = 32, the clipped ratio minus no correction": ("clipped-32", "none-32"),
-        "At k = 32, the importance weight minus the clipped ratio": ("weight-32", "clipped-32"),
         "At k = 32, the importance weight minus no correction": ("weight-32", "none-32"),
+        "At k = 32, the importance weight minus the clipped ratio": ("weight-32", "clipped-32"),
+        "The same at k = 8": ("weight-8", "clipped-8"),
+        "At k = 32, weight and clip minus the clipped ratio": ("both-32", "clipped-32"),
     }
-    reward = {arm: runs.average(arm, "reward") for arm in ARMS}
+    reward = {arm: runs.end(arm, "reward") for arm in ARMS}
     return [Test(what, reward[one] - reward[other], "above", 0.02) for what, (one, other) in pairs.items()]
 
 
