@@ -22,7 +22,7 @@ Scripts and forks may use the files of this folder, `fast.path.FastPath`, and th
 # ruff: noqa: F401
 from common import ranks
 from common.chat.tokenizer import Tokenizer
-from common.data.groups import Group, OfflineTask
+from common.extras.offline.groups import Group, OfflineTask
 from common.models.batches import Batch
 from common.ranks import check_sharding
 from common.run.cli import launch

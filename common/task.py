@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from common import ranks
-from common.chat.environment import Environment, environment_class
 from common.chat.tokenizer import Tokenizer
 from common.console import say
-from common.data.builtin_tasks import TASKS
 from common.data.held_out import load_splits, problem
 from common.data.prompts import Order, PromptFormat, load_prompts, warn_of_inexact_golds
 from common.episodes import Episode, Prompt
 from common.errors import located, require
+from common.extras.agents.environment import Environment, environment_class
+from common.extras.answers.tasks import TASKS
 from common.rewards.scoring import Rewards
 
 

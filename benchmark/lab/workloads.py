@@ -12,7 +12,7 @@ from transformers.utils import get_json_schema
 
 from benchmark.lib.files import Row, read_jsonl, write_jsonl
 from benchmark.lib.measure import flags, train
-from common.data.builtin_tasks import SENTIMENT_MODEL, sentiment
+from common.extras.answers.tasks import SENTIMENT_MODEL, sentiment
 from examples import pictures
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmark.lib.curves import Curves, read_curves, separate_evaluation
 from benchmark.lib.files import PLACE, Row, journal, read_config
 from common.console import printable
-from common.data.builtin_tasks import TASKS
 from common.errors import require
+from common.extras.answers.tasks import TASKS
 from common.run.code import digest
 from common.run.record import CODE_FLAGS, LIBRARIES, NOT_FLAGS, specs, upgraded
 

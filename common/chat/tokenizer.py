@@ -14,7 +14,6 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
-from common.chat.calls import SYNTAXES, Schemas, Syntax
 from common.chat.control import BREAK, TAGS, any_of
 from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
 from common.chat.messages import as_messages, conversation_of, json_object, text_of
@@ -22,6 +21,7 @@ from common.chat.reasoning import THINK, thought_of, with_thought
 from common.chat.template import WORD, Options, Template, stop_clock
 from common.episodes import Episode, Message, Prompt
 from common.errors import UserError, located, require
+from common.extras.agents.calls import SYNTAXES, Schemas, Syntax
 from common.models.loader import Source, load_beside
 
 QUESTION = {"role": "user", "content": "."}

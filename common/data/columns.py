@@ -13,7 +13,7 @@ from common.chat.messages import PYTHON_TEXT, as_content, as_messages, from_json
 from common.data.readers import NO_HEADER, Row, Rows, normal
 from common.episodes import Message
 from common.errors import UserError, brief, located, require
-from common.rewards.answers import gold_answer
+from common.extras.answers.matching import gold_answer
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "text", "conversations", "instruction")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")

@@ -25,12 +25,12 @@ from common.chat.messages import (
 )
 from common.chat.tokenizer import Tokenizer
 from common.console import code_block, say
-from common.data.builtin_tasks import TASKS
 from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
 from common.data.readers import Row, Rows, normal, read_rows
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
-from common.rewards.answers import is_sentence, is_symbolic, matches_only_as_text
+from common.extras.answers.matching import is_sentence, is_symbolic, matches_only_as_text
+from common.extras.answers.tasks import TASKS
 
 MAX_CHARS_PER_TOKEN = 256  # no token is longer
 CHUNK_ROWS = 512

@@ -18,7 +18,7 @@ from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.episodes import Episode
 from common.errors import UserCodeError, UserError, brief, import_extra, require
-from common.rewards.builtin_rewards import REWARDS
+from common.extras.answers.rewards import REWARDS
 from common.rewards.reward_model import RewardModel
 
 # Given to every function that takes **kwargs, as in TRL.

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from common import ranks
-from common.chat.environment import CALL_FAILED
 from common.console import say
 from common.episodes import Episode
 from common.errors import require
+from common.extras.agents.environment import CALL_FAILED
 from common.run.evaluation import ambiguous_totals, held_out_sets, over_prompts, what_was_scored
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -16,8 +16,8 @@ import torch
 
 from common import ranks
 from common.console import say
-from common.data.builtin_tasks import TASKS
 from common.errors import UserError, require
+from common.extras.answers.tasks import TASKS
 from common.flags import fixed_flags, spelled
 from common.models.loader import COMMITS
 from common.models.settings import ALL_LINEAR

@@ -10,7 +10,7 @@ from processes import as_main, fork
 from benchmark import gym
 from benchmark.lib.files import read_jsonl
 from common.errors import UserError
-from common.rewards.builtin_rewards import countdown as countdown_reward
+from common.extras.answers.rewards import countdown as countdown_reward
 from examples import countdown
 from examples import gym as example
 

@@ -13,13 +13,13 @@ from benchmark.lib.runs import metrics, rollouts, train
 from common.chat.images import open_images
 from common.chat.messages import as_messages
 from common.chat.tokenizer import Tokenizer
-from common.data.builtin_tasks import arithmetic, sentiment
 from common.data.columns import Columns
-from common.data.groups import load_groups
 from common.data.prompts import Order, PromptFormat, load_prompts
 from common.data.readers import read_rows
-from common.data.scored import EXAMPLES
 from common.errors import UserError
+from common.extras.answers.tasks import arithmetic, sentiment
+from common.extras.offline.groups import load_groups
+from common.extras.offline.scored import EXAMPLES
 from common.models.loader import Source
 
 INPUTS = Path(__file__).parent.parent / "inputs"

@@ -10,8 +10,8 @@ from benchmark.lib.runs import train
 from common.data.prompts import warn_of_inexact_golds
 from common.episodes import Prompt
 from common.errors import UserError
-from common.rewards import builtin_rewards
-from common.rewards.answers import gold_answer, is_correct, is_symbolic, matches_only_as_text
+from common.extras.answers import rewards as builtin_rewards
+from common.extras.answers.matching import gold_answer, is_correct, is_symbolic, matches_only_as_text
 
 INPUTS = ROOT / "tests/inputs"
 FORMS = ["@", "The answer is @", "Answer: @", "**Final answer:** @", "\\boxed{@}", "<answer>@</answer>", "#### @"]

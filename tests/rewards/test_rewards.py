@@ -16,7 +16,8 @@ from benchmark.lib.files import read_jsonl
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import UserCodeError, UserError
-from common.rewards import answers, builtin_rewards
+from common.extras.answers import matching as answers
+from common.extras.answers import rewards as builtin_rewards
 from common.rewards.reward_model import RewardModel
 from common.rewards.scoring import Reward, Rewards
 from examples.calculator import calculator

@@ -11,7 +11,7 @@ import grpo
 import ppo
 import rloo
 from common.episodes import Episode, Prompt
-from common.rewards.builtin_rewards import overlong_penalty
+from common.extras.answers.rewards import overlong_penalty
 from common.run.metrics import Meter
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from common.chat.reasoning import after_thought
 from common.errors import brief, require
-from common.rewards.numbers import (
+from common.extras.answers.numbers import (
     MAX_NUMBER_CHARS,
     concluding_number,
     only_number,

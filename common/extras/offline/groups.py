@@ -7,15 +7,15 @@ from typing import Any
 from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
-from common.data.builtin_tasks import TASKS
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.demonstrations import best_completions, choose_answer, demonstration
 from common.data.held_out import WHOLE_QUESTION, load_splits
 from common.data.prompts import Order, PromptFormat, Tally, new_prompt
 from common.data.readers import Row, Rows
-from common.data.scored import SCORES, parse, score_of
 from common.episodes import Episode, Message, Prompt
 from common.errors import brief, located, require
+from common.extras.answers.tasks import TASKS
+from common.extras.offline.demonstrations import best_completions, choose_answer, demonstration
+from common.extras.offline.scored import SCORES, parse, score_of
 
 Group = list[Episode]
 Read = tuple[list[tuple[str, Prompt, Group]], list[Episode]]  # the groups, and the completions that were given as text

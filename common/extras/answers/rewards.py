@@ -11,7 +11,7 @@ from common.chat.messages import as_messages, text_of
 from common.chat.reasoning import THINK
 from common.episodes import Message
 from common.errors import import_extra
-from common.rewards import answers
+from common.extras.answers import matching
 from common.rewards.arithmetic import arithmetic
 
 Conversations = list[list[Message]]
@@ -45,7 +45,7 @@ def answer(
 ) -> list[float]:
     """1 if the gold answer is the marked one, else the stated one, else a finished completion's concluding number."""
     return [
-        float(answers.is_correct(reply, gold, question=question, finished=done))
+        float(matching.is_correct(reply, gold, question=question, finished=done))
         for reply, gold, question, done in _cases(conversation, gold_answer, prompt_text, finished)
     ]
 
@@ -53,7 +53,7 @@ def answer(
 def strict_answer(conversation: Conversations, gold_answer: list[str], prompt_text: Sequence[str] = ()) -> list[float]:
     """1 if the gold answer follows `####`, or is in `\\boxed{}` or answer tags."""
     pairs = zip(_answers(conversation, prompt_text), gold_answer, strict=True)
-    return [float(answers.is_correct(reply, gold, strict=True)) for reply, gold in pairs]
+    return [float(matching.is_correct(reply, gold, strict=True)) for reply, gold in pairs]
 
 
 def finished_answer(
@@ -82,7 +82,7 @@ def countdown(
     """1 for an expression that uses each of the row's `nums` once and equals its `target`."""
     scores = []
     for reply, numbers, goal in zip(_answers(conversation, prompt_text), nums, target, strict=True):
-        marked = answers.tagged(reply) or answers.boxed(reply) or [reply.strip().rpartition("\n")[2]]
+        marked = matching.tagged(reply) or matching.boxed(reply) or [reply.strip().rpartition("\n")[2]]
         result = arithmetic(marked[-1].partition("=")[0])
         allowed = sorted(int(n) for n in re.findall(r"\d+", json.dumps(numbers)))  # a list, or a table's cell
         scores.append(float(result is not None and result[0] == Fraction(goal) and sorted(result[1]) == allowed))
@@ -110,8 +110,8 @@ def math_verify(
     scores: list[float | None] = []
     for reply, gold, question, done in _cases(conversation, gold_answer, prompt_text, finished):
         # The library takes a list of golds, and accepts a match with any of them.
-        expected = [value for name in answers.gold_names(gold) for value in parse(f"\\boxed{{{name.strip('$')}}}")]
-        given = answers.as_latex(reply, question, done)
+        expected = [value for name in matching.gold_names(gold) for value in parse(f"\\boxed{{{name.strip('$')}}}")]
+        given = matching.as_latex(reply, question, done)
         scores.append(float(library.verify(expected, parse(given))) if expected else None)
     return scores
 

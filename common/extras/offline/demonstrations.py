@@ -6,9 +6,9 @@ from dataclasses import replace
 from common.chat.messages import as_messages, from_transcript, text_of
 from common.data.columns import Columns, cell, content_of, fill
 from common.data.readers import Row
-from common.data.scored import Content, with_history
 from common.episodes import Episode
 from common.errors import brief, require
+from common.extras.offline.scored import Content, with_history
 
 SHAPES = "A demonstration is a prompt with a `completion` or an `answer`, or `messages` that end with the assistant"
 
