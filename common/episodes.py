@@ -4,7 +4,7 @@ import copy
 import math
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 Message = dict[str, Any]
+CALL_FAILED = "tool_call_failed"  # in an episode's `notes`: true or false for each tool call that ran
 
 
 @dataclass(slots=True)
@@ -58,6 +59,11 @@ class Episode:
     def length(self) -> int:
         """How many tokens the policy chose."""
         return self.chosen.count(True)
+
+    @property
+    def group(self) -> Hashable:
+        """The same for all episodes of a group. Stored completions have no seed, and share their prompt."""
+        return self.seed[:-1] or id(self.prompt)
 
     @property
     def sequence(self) -> list[int]:

@@ -119,14 +119,30 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
-def gather(items: list[T] | None) -> list[T]:
-    """Every rank's items in rank order, on every rank. If any rank passes None, every rank raises Interrupted."""
-    lists: list[Any] = [items] * world_size()
+def _exchange(mine: Any) -> list[Any]:
+    everyone = [mine] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(lists, items)
+        dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+def gather(items: list[T]) -> list[T]:
+    """Every rank's items in rank order, on every rank. It raises Interrupted if a rank has left instead."""
+    lists = _exchange(items)
     if None in lists:
         raise Interrupted(shared=True)
     return [item for theirs in lists for item in theirs]
+
+
+def announce_leaving() -> None:
+    """This rank has abandoned its work. It tells the others, which wait in `gather` or `stop_if_one_left`."""
+    _exchange(None)
+
+
+def stop_if_one_left() -> None:
+    """Wait for all ranks, and raise Interrupted if one has abandoned its work."""
+    if None in _exchange(True):
+        raise Interrupted(shared=True)
 
 
 def stop_if_interrupted() -> None:

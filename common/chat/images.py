@@ -2,14 +2,11 @@
 
 import io
 import json
-import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from transformers import PROCESSOR_MAPPING, AutoProcessor, ProcessorMixin
-from transformers.utils import cached_file
 
 from common.errors import UserError, brief, import_extra
 from common.models.loader import COMMITS, Source, load_beside, loading
@@ -44,14 +41,6 @@ def load_processor(source: Source, options: str) -> Any:
     except (UserError, ImportError):
         import_extra("torchvision", "torchvision", f"The processor of {source.name}")
         raise
-
-
-def copy_processor_files(source: Source, folder: Path) -> None:
-    for name in PROCESSOR_FILES:
-        for place in (source.base, source.name):
-            found = cached_file(place, name, revision=COMMITS.get(place), _raise_exceptions_for_missing_entries=False)
-            if found:
-                shutil.copyfile(found, folder / name)
 
 
 def open_images(images: Sequence[str | bytes]) -> list[Any]:

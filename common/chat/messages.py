@@ -3,36 +3,14 @@
 import json
 import re
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from common.episodes import Episode, Message
 from common.errors import UserError, brief, require
 
 SPEAKERS = dict.fromkeys(("human", "user"), "user") | {"system": "system", "tool": "tool"}
 SPEAKERS |= dict.fromkeys(("assistant", "model", "gpt", "chatgpt", "bot", "ai"), "assistant")
-SHAREGPT_SPEAKERS = SPEAKERS | {"observation": "tool"}
 PYTHON_TEXT = "the cell {} is Python's text for a list or a dict, and not JSON. Save the data as JSONL"
-
-
-class ListText(str):
-    """A tool's result that is a list. The model and the logs read this text, and the user's rewards get the list."""
-
-    items: list[Any]
-
-    def __new__(cls, text: str, items: list[Any]) -> Self:
-        made = super().__new__(cls, text)
-        made.items = list(items)
-        return made
-
-    def __deepcopy__(self, _: Any) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)  # other ranks and checkpoints get the text alone, since an item may be any object
-
-
-def with_lists(messages: list[Message]) -> list[Message]:
-    return [m | {"content": [*m["content"].items]} if isinstance(m.get("content"), ListText) else m for m in messages]
 
 
 def normal(name: str) -> str:
@@ -99,29 +77,9 @@ def conversation_of(episode: Episode) -> list[Message]:
     return joined(with_system(as_messages(episode.prompt.content), episode.prompt.system), episode.turns)
 
 
-def _from_sharegpt(message: Message) -> Message:
-    if not message.keys() >= {"from", "value"}:
-        return message
-    role = SHAREGPT_SPEAKERS.get(str(message["from"]).casefold())
-    require(role, f"a message is from {brief(message['from'], 40)}, and not one of {', '.join(SHAREGPT_SPEAKERS)}")
-    return {"role": role, "content": message["value"]}
-
-
-def from_transcript(content: str | list[Message], whole: bool = False) -> str | list[Message]:
-    """Parse a `Human: ... Assistant: ...` transcript into messages. An empty last turn is kept only if `whole`."""
-    if not (isinstance(content, str) and re.match(r"\s*Human:", content) and "\n\nAssistant:" in content):
-        return content
-    _, *parts = re.split(r"\n\n(Human|Assistant):", "\n\n" + content.lstrip())
-    turns = [
-        {"role": SPEAKERS[who.lower()], "content": text.strip()}
-        for who, text in zip(parts[::2], parts[1::2], strict=True)
-    ]
-    return turns if whole or turns[-1]["content"] else turns[:-1]
-
-
 def as_content(value: Any) -> str | list[Message]:
     """A cell as text or as a checked list of messages."""
-    if isinstance(value, str) and ('"role"' in value or ('"from"' in value and '"value"' in value)):
+    if isinstance(value, str) and '"role"' in value:
         value = from_json(value)
     if isinstance(value, str) and re.match(r"\[?\{'", value) and re.search("'(role|from)': '", value):
         raise UserError(PYTHON_TEXT.format(brief(value, 60)))
@@ -131,7 +89,7 @@ def as_content(value: Any) -> str | list[Message]:
     shape = "expected text, or a list of messages that each have a role and a content"
     require(is_list_of_dicts(value), f"{shape}, not {brief(value, 80)}")
     messages = []
-    for message in map(_from_sharegpt, value):
+    for message in value:
         content, calls = message.get("content"), message.get("tool_calls")
         if calls and not is_list_of_dicts(calls):
             raise UserError(f"tool_calls must be a list of objects, not {brief(calls, 80)}")

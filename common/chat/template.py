@@ -1,4 +1,4 @@
-"""Render a chat template, and extract the text that it writes for one completion or between two turns.
+"""Render a chat template, and refuse messages that it would drop.
 
 A template renders only whole conversations, and may rewrite earlier turns. So we append a marker string to one message
 and search for it in the rendered text. Markers also show whether the template has dropped a message.
@@ -9,13 +9,13 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateError
 
 from common.chat.control import ControlTokens
 from common.chat.messages import json_object, text_of
-from common.chat.reasoning import THINK, thinking_of, thought_of, with_thought
+from common.chat.reasoning import THINK, thinking_of
 from common.episodes import Message
 from common.errors import UserError, brief, require
 
@@ -24,7 +24,7 @@ Form = Callable[[Conversation], Conversation]  # converts tool calls to the form
 Options = dict[str, Any]  # a template's variables, `tools` among them
 MARK = "PLAINRL0MARK"
 WORD = "plainrl0word"  # a placeholder for a text or a name, which we search for in the rendered text
-ONE_THOUGHT = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>(?!.*</?think>)", re.S)  # and nothing before it
+QUESTION = {"role": "user", "content": "."}
 SAMPLE: Conversation = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
 
@@ -103,15 +103,6 @@ def _calls_for_results(messages: Conversation) -> Conversation:
 FORMS: list[Form] = [list, _arguments_as_text, _no_content_beside_calls, _calls_for_results]
 
 
-class Between(NamedTuple):
-    """What a template writes from the end of a completion's text to the start of the next completion."""
-
-    lead: str  # the text before the token that ends the completion
-    end: str  # that token
-    rest: str
-    replaceable: bool  # whether any stop token can replace `end`
-
-
 class Template:
     def __init__(self, tokenizer: Any, name: str, source: str, with_tools: str, parts: bool) -> None:
         """`with_tools` is the template for prompts with tools. With `parts`, a message's content is a list."""
@@ -131,7 +122,7 @@ class Template:
         parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(message)}]
         return message | {"content": parts if self.parts else text_of(message)}
 
-    def _prepare(self, messages: Sequence[Message]) -> Conversation:
+    def prepare(self, messages: Sequence[Message]) -> Conversation:
         messages = [_change_calls(self.content(message), _arguments_as_object) for message in messages]
         return _with_ids([self.control.escape(message, result=message["role"] == "tool") for message in messages])
 
@@ -170,17 +161,17 @@ class Template:
 
     def render(self, messages: Sequence[Message], options: Options, open_reply: bool = True) -> str:
         """The prompt's text. If the last message is the assistant's, it is a prefill that the model continues."""
-        prepared, last = self._prepare(messages), messages[-1]
+        prepared, last = self.prepare(messages), messages[-1]
         prefilled = open_reply and last["role"] == "assistant"
         if prefilled and len(prepared) > 1 and THINK.state(text_of(last)) == "open":  # the template would add a thought
-            opening = self._from_mark(prepared[:-1], [], options, "add_generation_prompt")[1]
+            opening = self.from_mark(prepared[:-1], [], options, "add_generation_prompt")[1]
             whole = self.render(messages[:-1], options)
             return whole.removesuffix(opening) + THINK.before(opening) + text_of(prepared[-1])
         mode = "continue_final_message" if prefilled else "add_generation_prompt" if open_reply else ""
         form = self._form(prepared, options, "" if prefilled else mode)
         return self.write(form(prepared), options, mode)
 
-    def _from_mark(
+    def from_mark(
         self, past: Conversation, new: Conversation, options: Options, mode: str = ""
     ) -> tuple[Conversation, str]:
         """The conversation with a marker in the last message of `past`, and the rendered text after the marker."""
@@ -191,68 +182,7 @@ class Template:
         require(found, f"{self.name} would drop a {past[-1]['role']} message")
         return messages, after.replace(MARK, "")
 
-    def reply(self, context: Sequence[Message], message: Message, options: Options) -> str:
-        """The text that the model must generate for `message` after `context`. Text may follow its stop token."""
-        *past, message = self._prepare([*context, message])
-        opening = self._from_mark(past, [], options, "add_generation_prompt")[1]
-        thinking, state = self.thinking, "" if self.thinking.header else self.thinking.state(opening)
-        thinks = thinking.close in self.source or state
-        thought, text = thought_of(message), text_of(message)
-        if thinks and thinking is THINK and not thought and THINK.state(text):
-            thought, answer = THINK.split(text)
-            if THINK.state(text) == "open":  # the completion was truncated
-                return thought if state == "open" else text
-            if not ONE_THOUGHT.match(text) and state != "closed":  # the template would keep only the last one
-                require(
-                    not message.get("tool_calls"), f"{self.name} would drop a completion's text before its last thought"
-                )
-                ending = self.ending(context, options)
-                return (text.lstrip().removeprefix(THINK.open).lstrip("\n") if state else text) + ending
-            message = self.content(message | {"content": answer})
-        off = "the completion has reasoning, but the prompt turns it off. Turn it on in --chat-template-kwargs"
-        require(not (thought and state == "closed"), off)
-
-        def written(message: Message) -> str:
-            return self._from_mark(past, [message], options)[1]
-
-        if message.get("tool_calls") and (text := text_of(message).strip()):
-            require(text in written(message), f"{self.name} would drop the text beside a tool call")
-        whole = written(with_thought(message, thought))
-        shown = not thought or WORD in written(with_thought(message, WORD))
-        if shown and whole.startswith(opening) and (state != "open" or thinking.close in whole[len(opening) :]):
-            return whole[len(opening) :]
-
-        # A finished completion does not start with this template's generation prompt. Only the thought may differ.
-        require(shown or (thinks and not thinking.header), f"{self.name} would drop the reply's reasoning")
-        start, whole = thinking.before(opening), written(with_thought(message, ""))
-        require(thinks and whole.startswith(start), f"{self.name} writes completions without its generation prompt")
-        _, closed, answer = whole[len(start) :].rpartition(thinking.close)
-        if state == "closed":
-            return answer.lstrip("\n")
-        # If the prompt opened a thought and the completion has none, it is closed at once.
-        gap = "\n\n" if thinking is THINK and not closed else ""
-        opening = "" if state else thinking.open + "\n"
-        return opening + (thought + "\n" if thought else "") + thinking.close + gap + answer
-
-    def ending(self, context: Sequence[Message], options: Options) -> str:
+    def end_of_turn(self) -> str:
         """What the template writes after the text of a plain completion."""
-        return self.reply(context, {"role": "assistant", "content": WORD}, options).partition(WORD)[2]
-
-    def between(self, past: Sequence[Message], new: Sequence[Message], options: Options, stops: Any) -> Between:
-        """The text between the last completion in `past` and the next one. `stops` is a regex of the stop tokens."""
-        # Drop thoughts, and the text beside tool calls: some templates write that text after the tool's result.
-        past = [with_thought(m, "") | ({"content": ""} if m.get("tool_calls") else {}) for m in past]
-        both = self._prepare([*past, *new])
-        marked, piece = self._from_mark(both[: len(past)], both[len(past) :], options, "add_generation_prompt")
-        as_last = self.write(marked[: len(past)], options).partition(MARK)[2].replace(MARK, "")
-        stop = stops.search(as_last)
-        lead = as_last[: stop.start()] if stop else as_last
-        if not piece.startswith(lead):
-            require(not marked[len(past) - 1].get("tool_calls"), f"{self.name} rewrites a call once it has a result")
-            lead = ""
-        end = self.control.any.match(piece, len(lead))
-        ending = end[0] if end else ""
-        if marked[len(past) - 1].get("tool_calls"):
-            return Between("", ending, piece[len(lead + ending) :], False)
-        replaceable = bool(stop) and (not lead or ending == stop[0])
-        return Between(lead, ending, piece[len(lead + ending) :], replaceable)
+        question, answer = self.prepare([QUESTION, {"role": "assistant", "content": WORD}])
+        return self.from_mark([question], [answer], {})[1].rpartition(WORD)[2]

@@ -8,23 +8,19 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
-from common.chat.control import BREAK, TAGS, any_of
-from common.chat.images import copy_processor_files, load_processor, open_images, processor_template
-from common.chat.messages import as_messages, conversation_of, json_object, text_of
-from common.chat.reasoning import THINK, thought_of, with_thought
-from common.chat.template import WORD, Options, Template, stop_clock
+from common.chat.control import BREAK, TAGS
+from common.chat.images import load_processor, open_images, processor_template
+from common.chat.messages import as_messages, json_object, text_of
+from common.chat.reasoning import THINK, with_thought
+from common.chat.template import Options, Template, stop_clock
 from common.episodes import Episode, Message, Prompt
 from common.errors import UserError, located, require
-from common.extras.agents.calls import SYNTAXES, Schemas, Syntax
 from common.models.loader import Source, load_beside
-
-QUESTION = {"role": "user", "content": "."}
 
 
 def _fingerprint(tokenizer: Any) -> str:
@@ -70,25 +66,24 @@ class Tokenizer:
         placeholders = [getattr(source.config, f"{name}_token_id", None) for name in ("image", "video", "audio")]
         self.placeholder_ids: list[int] = [i for i in placeholders if self.reads_images and i is not None]
 
-        self._processor_template = processor_template(source) if self.reads_images else None
-        self.templated = chat_template and bool(self._processor_template or self.inner.chat_template)
+        self.processor_template = processor_template(source) if self.reads_images else None
+        self.templated = chat_template and bool(self.processor_template or self.inner.chat_template)
         self.template = self._load_template(now or datetime.now()) if self.templated else None
         with located("--chat-template-kwargs"):
             self.template_options = json_object(chat_template_kwargs or {}, "it")
             require(self.templated or not self.template_options, f"{model} is run without a chat template")
-        self.calls: Syntax | None = None  # set once the run has tools
 
         added = self.inner.added_tokens_decoder.items()
-        self._hidden = {i for i, token in added if token.special and not TAGS.fullmatch(token.content)}
+        self.hidden_ids = {i for i, token in added if token.special and not TAGS.fullmatch(token.content)}
         self.declared_stop_ids = self._declared_stop_ids()
         self.stop_ids = [*self.declared_stop_ids]
         with contextlib.suppress(UserError):
-            if self.template:
-                self.stop_at_end_of({"role": "assistant", "content": WORD}, {})
+            if self.template:  # many configs omit the end of a turn
+                self.stop_at(self.template.end_of_turn())
 
     def _load_template(self, now: datetime) -> Template:
         own = self.inner.get_chat_template
-        sources = [self._processor_template] * 2 if self._processor_template else [own(), own(tools=[{}])]
+        sources = [self.processor_template] * 2 if self.processor_template else [own(), own(tools=[{}])]
         plain, with_tools = (stop_clock(source, now) for source in sources)
         return Template(self.inner, self.source.name, plain, with_tools, parts=self.reads_images)
 
@@ -96,15 +91,6 @@ class Tokenizer:
     def processor(self) -> Any:
         """None for a model that reads only text."""
         return load_processor(self.source, self.processor_options) if self.reads_images else None
-
-    def save(self, folder: Path) -> None:
-        self.inner.save_pretrained(folder)
-        if self.reads_images:
-            copy_processor_files(self.source, folder)
-        if self.processor_options:
-            self.processor.save_pretrained(folder)
-        elif self._processor_template:
-            (folder / "chat_template.jinja").write_text(self._processor_template, encoding="utf-8")
 
     def _declared_stop_ids(self) -> list[int]:
         """The tokenizer, the config and the generation config may each name no id, one, or several."""
@@ -115,11 +101,10 @@ class Tokenizer:
         lists = [entry if isinstance(entry, list) else [entry] for entry in declared if entry is not None]
         return [i for ids in lists for i in ids]
 
-    def stop_at_end_of(self, message: Message, options: Options, last: bool = False) -> None:
-        """Make the token that ends `message` a stop token. Many configs omit the end of a turn or of a tool call."""
-        assert self.template
-        written = self.encode(self.template.reply([QUESTION], message, options).rpartition(WORD)[2])
-        special = [i for i in written if i in self._hidden]
+    def stop_at(self, ending: str, last: bool = False) -> None:
+        """Make the first or `last` special token of this text a stop token, unless the text has one already."""
+        written = self.encode(ending)
+        special = [i for i in written if i in self.hidden_ids]
         if special and not set(written) & set(self.stop_ids):
             self.stop_ids.append(special[-1 if last else 0])
 
@@ -149,7 +134,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Special tokens are left out unless `special` is set. Reasoning and answer tags are always kept."""
-        shown = [i for i in ids if special or i not in self._hidden]
+        shown = [i for i in ids if special or i not in self.hidden_ids]
         return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
@@ -221,114 +206,30 @@ class Tokenizer:
                 return True
         return False
 
-    @property
-    def _stop_pattern(self) -> re.Pattern[str]:
-        return any_of(filter(None, (self.decode([i], special=True) for i in self.stop_ids)))
-
-    def close_turn(self, episode: Episode) -> None:
-        """Record the turn just sampled as a message, up to the end of any stop string."""
+    def _turn_ids(self, episode: Episode) -> list[int]:
         ids = episode.ids[episode.turn_start :]
-        episode.turns.append(self._read_reply(episode, ids[:-1] if ids[-1] in self.stop_ids else ids))
+        return ids[:-1] if ids[-1] in self.stop_ids else ids
 
-    def _read_reply(self, episode: Episode, ids: Sequence[int]) -> Message:
-        """Decode a completion into a message. <think> reasoning stays in the content; other kinds get fields."""
-        template, prefilled = self.template, as_messages(episode.prompt.content)[-1]["role"] == "assistant"
-        continues = (not template or (prefilled and not episode.turns)) and self.source.kind != "encoder-decoder"
-        # Some tokenizers drop a space at the start of a text. So decode a continuation behind another token.
-        lead = self.encode("a") if continues else []
-        content = self.decode([*lead, *ids]).removeprefix(self.decode(lead))
-        message = {"role": "assistant", "content": _cut(content, self.stop)}
-        if not template or (template.thinking is THINK and not self.calls):
-            return message
-        thinking, text = template.thinking, _cut(self.decode(ids, special=True), self.stop)
+    def split_turn(self, episode: Episode) -> tuple[str, str, str]:
+        """The turn just sampled, with its special tokens, and then its thought and its answer."""
+        assert self.template
+        thinking, text = self.template.thinking, _cut(self.decode(self._turn_ids(episode), special=True), self.stop)
         before = [*episode.prompt.ids[-16:], *episode.ids[: episode.turn_start]][-16:]
         opened = self.decode(before, special=True).rstrip().endswith(thinking.open)
-        thought, answer = thinking.split(thinking.open + text if opened else text)
-        # A call inside a thought does not count. With channels, a call has a channel of its own.
-        spoken = text if thinking.header else answer
-        reader = self.calls or (SYNTAXES["gpt-oss"] if thinking.header else None)
-        calls, rest = reader(spoken, episode.prompt.options.get("tools") or []) if reader else ([], spoken)
-        if thinking is THINK:
-            if not calls:
-                return message
-            thought, rest = "", text.removesuffix(answer) + rest
-        elif thinking.header:
-            no_answer = thinking.header not in text and (calls or template.control.special.search(text))
-            rest = "" if no_answer else answer
-        message = with_thought(message | {"content": template.control.special.sub("", rest)}, thought)
-        return message | {"tool_calls": calls} if calls else message
+        return text, *thinking.split(thinking.open + text if opened else text)
 
-    def between_turns(self, episode: Episode, messages: list[Message]) -> list[int]:
-        """The token ids between the episode's last completion and the next one. They include `messages`."""
-        if not self.template:
-            return self.encode("".join(f"\n{text_of(message)}" for message in messages))
-        past = conversation_of(episode)
-        if past[-1]["role"] != "assistant":
-            past = [*past, {"role": "assistant", "content": self.decode(episode.ids[episode.turn_start :])}]
-        piece = self.template.between(past, messages, episode.prompt.options, self._stop_pattern)
-        if episode.ids[-1] not in self.stop_ids:  # a stop string or an undeclared end token ended the completion
-            return self.encode(piece.lead + piece.end + piece.rest)
-        # The completion already ends with a stop token, and sampled ids are never changed.
-        ids = self.encode(piece.end + piece.rest)
-        return ids[1:] if piece.end and (piece.replaceable or ids[0] == episode.ids[-1]) else ids
-
-    def encode_reply(self, message: Message, finished: bool, episode: Episode | None = None) -> list[int]:
-        """Tokenize a stored completion as the next turn of `episode`. It ends with a stop token, unless truncated."""
-        episode = episode or Episode(Prompt((), [QUESTION]))
-        template, context, stops = self.template, conversation_of(episode), self.stop_ids
-        plain = not (message.get("tool_calls") or thought_of(message))
-        for typed in (self.decode([i], special=True) for i in stops if i in self._hidden):
-            if text_of(message).rstrip().endswith(typed):  # the file was written with this model's end token
-                message = message | {"content": text_of(message).rstrip().removesuffix(typed)}
-        if not template:
-            require(plain, "a completion with tool calls or a field for its reasoning needs a chat template")
-            return self.encode(text_of(message)) + (stops[:1] if finished else [])
-        options = episode.prompt.options
-        if context[-1]["role"] == "assistant" and not episode.turns:
-            require(plain, "a prefilled completion can continue only with text, not tool calls or reasoning")
-            text = template.control.escape(text_of(message)) + template.ending(context[:-1], options)
-        else:
-            text = template.reply(context, message, options)
-        # Encode after a special token, so that the tokenizer adds no space as it may at the start of a text.
-        lead = self.decode(stops[:1], special=True)
-        ids = self.encode(lead + text)
-        ids = ids[1:] if lead and ids[:1] == stops[:1] and text[:1].strip() else self.encode(text)
-        end = next((i for i, token in enumerate(ids) if token in stops), len(ids))
-        if not finished:
-            while end and not self.decode(ids[end - 1 : end]) and end < len(ids):
-                end -= 1
-            return ids[:end]
-        if end < len(ids):
-            return ids[: end + 1]
-        # In GLM, a completion ends with the token that begins the next message.
-        following = {"role": "tool" if message.get("tool_calls") else "user", "content": "."}
-        after = self.encode(template.between([*context, message], [following], options, self._stop_pattern).end)
-        if after and after[0] in stops:
-            return ids + after[:1]
-        if message.get("tool_calls") and not self.decode(ids[-1:]):  # the config does not declare the end of a call
-            return ids
-        return ids + stops[:1]
-
-    def enable_calls(self, schemas: Schemas, options: dict[str, Any]) -> None:
-        """Find the model's tool call syntax by rendering a sample call and parsing it. Raises if none matches."""
-        template, name = self.template, self.source.name
-        if not template:
-            raise UserError(f"Tools need a chat template, and {name} is run without one.")
-        properties = {"n": {"type": "integer", "description": "."}, "s": {"type": "string", "description": "."}}
-        function = {"name": WORD, "description": ".", "parameters": {"type": "object", "properties": properties}}
-        options = options | {"tools": [*schemas, {"type": "function", "function": function}]}
-        calls = [{"type": "function", "function": {"name": WORD, "arguments": {"n": 1, "s": "a b"}}}]
-        message = {"role": "assistant", "content": "", "tool_calls": calls}
-        result = {"role": "tool", "name": WORD, "content": "."}
-        try:
-            require(WORD in template.render([QUESTION], options), f"{template.name} does not render tools")
-            self.stop_at_end_of(message, options, last=True)
-            text = self._stop_pattern.split(template.reply([QUESTION], message, options))[0]
-            template.between([QUESTION, message], [result], options, self._stop_pattern)
-        except UserError as error:
-            raise UserError(f"{name} cannot use tools: {error}.") from None
-        text = text if template.thinking.header else template.thinking.split(text)[1]
-        fitting = [syntax for syntax in SYNTAXES.values() if syntax(text, options["tools"])[0] == calls]
-        known = "; ".join(SYNTAXES)
-        require(fitting, f"{name} cannot use tools: its tool call format is not supported. Supported: {known}.")
-        self.calls = fitting[0]
+    def read_turn(self, episode: Episode) -> Message:
+        """The turn just sampled, up to the end of any stop string. Reasoning gets fields, unless it is in <think>."""
+        template = self.template
+        if template and template.thinking is not THINK:
+            text, thought, answer = self.split_turn(episode)
+            header, special = template.thinking.header, template.control.special
+            if header and header not in text and special.search(text):  # it wrote only in other channels
+                answer = ""
+            return with_thought({"role": "assistant", "content": special.sub("", answer)}, thought)
+        prefilled = as_messages(episode.prompt.content)[-1]["role"] == "assistant" and not episode.turns
+        continues = (not template or prefilled) and self.source.kind != "encoder-decoder"
+        # Some tokenizers drop a space at the start of a text. So decode a continuation behind another token.
+        lead = self.encode("a") if continues else []
+        content = self.decode([*lead, *self._turn_ids(episode)]).removeprefix(self.decode(lead))
+        return {"role": "assistant", "content": _cut(content, self.stop)}

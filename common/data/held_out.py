@@ -4,16 +4,28 @@ import hashlib
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from common.chat.messages import as_messages
 from common.console import say
 from common.data.prompts import fingerprint, held_out_sources
-from common.episodes import Episode, Prompt
+from common.episodes import Message, Prompt
 from common.errors import require
 
-Item = TypeVar("Item", bound=Prompt | list[Episode])  # a prompt for the online scripts, a group of episodes for gpo.py
-WHOLE_QUESTION = "question"  # in a demonstration's `notes`: the prompt that an online script makes of the same row
+Item = TypeVar("Item")
+
+
+class Items(NamedTuple):
+    """How to read what a task trains on. The defaults are for prompts, and gpo.py has groups."""
+
+    prompt: Callable[[Any], Prompt] = lambda prompt: prompt
+    question: Callable[[Any], str | list[Message]] = lambda prompt: (
+        prompt.content
+    )  # what a held-out item must not share
+    contents: Callable[[Any], object] = lambda x: (list(x.ids), x.gold, x.columns)  # what must be the same on a resume
+
+
+PROMPTS = Items()
 
 
 def _set_names(sources: Sequence[str]) -> list[str]:
@@ -26,28 +38,15 @@ def _set_names(sources: Sequence[str]) -> list[str]:
     return names
 
 
-def _prompt(item: Item) -> Prompt:
-    return item if isinstance(item, Prompt) else item[0].prompt
-
-
-def _key(item: Item) -> bytes:
+def _key(item: Any, kind: Items) -> bytes:
     """A hash of the question. It ignores system messages, spacing, and whether the prompt is text or messages."""
-    prompt = _prompt(item)
-    content = prompt.content if isinstance(item, Prompt) else item[0].notes.get(WHOLE_QUESTION, prompt.content)
-    asked = " ".join(str(m.get("content")) for m in as_messages(content) if m["role"] != "system")
-    return hashlib.sha256(ascii((asked.split(), prompt.images)).encode()).digest()
+    asked = " ".join(str(m.get("content")) for m in as_messages(kind.question(item)) if m["role"] != "system")
+    return hashlib.sha256(ascii((asked.split(), kind.prompt(item).images)).encode()).digest()
 
 
 def problem(prompt: Prompt) -> object:
     """Held-out rows with the same key are samples of one prompt. Without a gold answer, all columns count."""
     return prompt.held_out, *prompt.ids, *prompt.images, prompt.gold or repr(prompt.columns)
-
-
-def _contents(item: Item) -> object:
-    """What must be the same when a run resumes."""
-    if isinstance(item, Prompt):
-        return list(item.ids), item.gold, item.columns
-    return [(episode.sequence, episode.chosen, episode.reward) for episode in item]
 
 
 def load_splits(
@@ -57,6 +56,7 @@ def load_splits(
     eval_prompts: int | None,
     holdout: int,
     check_overlap: bool = True,
+    kind: Items = PROMPTS,
 ) -> tuple[list[Item], list[Item], str, str]:
     """The training items, the held-out items, the training items' fingerprint, and what an evaluation covers.
 
@@ -69,14 +69,14 @@ def load_splits(
         loaded = [load(source, held_out) for source in sources]
         for name, items in zip(_set_names(sources), loaded, strict=True):
             for item in items:
-                _prompt(item).source = name
+                kind.prompt(item).source = name
         return loaded
 
     train = [item for items in load_all(dataset, False) for item in items]
     sources = eval_dataset if holdout else held_out_sources(dataset, eval_dataset)
     sets = load_all(sources, True)
     if holdout:
-        keys = [*map(_key, train)]
+        keys = [_key(item, kind) for item in train]
         firsts = dict(zip(reversed(keys), reversed(train), strict=True))
         cause = f"--holdout {holdout} leaves nothing to train on: the data has {len(firsts):,} distinct prompts."
         require(holdout < len(firsts), cause)
@@ -87,13 +87,13 @@ def load_splits(
     for name, items in zip(_set_names([*sources, "holdout"]), sets, strict=False):
         # Many files are sorted, so their first rows would not be representative.
         for number in sorted(random.Random(0).sample(range(len(items)), min(eval_prompts or len(items), len(items)))):
-            _prompt(items[number]).held_out = name
+            kind.prompt(items[number]).held_out = name
             held_out.append(items[number])
     coverage = f"The evaluation covers {{rows}} of the {sum(map(len, sets)):,} usable rows of its data."
     if eval_dataset and check_overlap:
-        seen = {*map(_key, train)}
-        leaked = sum(_key(item) in seen for item in held_out)
+        seen = {_key(item, kind) for item in train}
+        leaked = sum(_key(item, kind) in seen for item in held_out)
         coverage += f" {leaked:,} of its {len(held_out):,} prompts are in the training data too."
         if leaked:
             say(f"Warning: {leaked:,} of the {len(held_out):,} held-out prompts are in the training data too.")
-    return train, held_out, fingerprint(train, _contents), coverage if held_out else ""
+    return train, held_out, fingerprint(train, kind.contents), coverage if held_out else ""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from common import parts
 from common.chat.control import BREAK
 from common.chat.messages import (
     PYTHON_TEXT,
@@ -19,18 +20,18 @@ from common.chat.messages import (
     from_json,
     is_list_of_dicts,
     json_object,
+    normal,
     text_of,
     with_system,
     without_nulls,
 )
 from common.chat.tokenizer import Tokenizer
 from common.console import code_block, say
-from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, template_fields, with_images
-from common.data.readers import Row, Rows, normal, read_rows
+from common.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, cell, columns_class, template_fields
+from common.data.images import with_images
+from common.data.readers import Row, read_rows
 from common.episodes import Message, Prompt
 from common.errors import UserError, brief, located, require
-from common.extras.answers.matching import is_sentence, is_symbolic, matches_only_as_text
-from common.extras.answers.tasks import TASKS
 
 MAX_CHARS_PER_TOKEN = 256  # no token is longer
 CHUNK_ROWS = 512
@@ -77,16 +78,20 @@ class PromptFormat:
     may_be_empty: bool = False  # true if an environment's `reset` can add to the prompt
     one_turn: bool = True  # false if tools or an environment can tell the model more
 
-    def rows(self, source: str, held_out: bool, more_columns: Sequence[str] = ()) -> tuple[str, Row, Rows]:
-        """The first row's location, the first row, and an iterator over all rows."""
+    def rows(self, source: str, held_out: bool, more_columns: Sequence[str] = ()) -> list[tuple[str, Row]]:
+        """Each row with its location. There is at least one."""
+        if source in parts.BUILT_IN_TASKS:
+            return list(parts.answers().TASKS[source].numbered(held_out))
         named = [*template_fields(self.prompt), self.answer_column or "answer", *more_columns]
         known = {normal(name) for name in (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *named)}
         gold = [normal(self.answer_column)] if self.answer_column else ANSWER_COLUMNS
-        rows = TASKS[source].numbered(held_out) if source in TASKS else read_rows(source, known, held_out, gold)
-        first = next(rows, None)
-        if first is None:
-            raise UserError(f"{source} has no rows.")
-        return *first, chain([first], rows)
+        rows = list(read_rows(source, known, held_out, gold))
+        require(rows, f"{source} has no rows.")
+        return rows
+
+    def columns(self, rows: Sequence[tuple[str, Row]], optional: bool) -> Columns:
+        kind = columns_class([row for _, row in rows])
+        return kind(rows[0][1], self.prompt, self.answer_column, self.tokenizer.templated, optional)
 
     def unused(self, rows: Iterable[Row], used: Iterable[str]) -> str:
         """A line for the start-up report that lists the columns that the model does not see."""
@@ -142,21 +147,14 @@ class PromptFormat:
             if not (template and name in template.source + template.with_tools):
                 tally.warnings.setdefault(f"the model never sees `{name}`, which its template does not read", where)
 
-    def appended(self, prompt: Prompt, text: str) -> Prompt:
-        """The prompt with an environment's text appended to its last message."""
-        if isinstance(prompt.content, str):
-            content: str | list[Message] = prompt.content + text
-        else:
-            *earlier, last = prompt.content
-            more = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
-            content = [*earlier, last | {"content": last["content"] + more}]
-        longer = replace(prompt, content=content)
-        text = self._render("", longer)
+    def encoded_again(self, prompt: Prompt) -> Prompt:
+        """For a prompt whose content has changed."""
+        text = self._render("", prompt)
         if prompt.images:
             ids = self.tokenizer.encode_with_images(text, prompt.images)
         else:
             (ids,) = self.tokenizer.encode_prompts([text])
-        return replace(longer, ids=array("i", self.tokenizer.checked(ids)))
+        return replace(prompt, ids=array("i", self.tokenizer.checked(ids)))
 
     def _far_over(self, text: str, limit: int) -> bool:
         """Whether a prefix of the text already has too many tokens. This avoids tokenizing a huge prompt whole."""
@@ -212,27 +210,29 @@ def new_prompt(content: str | list[Message], row: Row, number: int, gold: str = 
 def load_prompts(
     source: str, form: PromptFormat, reply_tokens: int, needs_gold: bool, held_out: bool = False
 ) -> list[Prompt]:
-    where, first, rows = form.rows(source, held_out)
+    rows = form.rows(source, held_out)
+    where, first = rows[0]
     with located(where):
-        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated, optional=form.may_be_empty)
+        columns = form.columns(rows, optional=form.may_be_empty)
         fix = "Name it with --answer-column, or choose another --reward"
         cause = f"the reward needs a gold answer, and no usual column is among {brief(list(first))}"
         require(not needs_gold or columns.answer or columns.read(first)[1], f"{cause}. {fix}")
+    columns.study(rows)
     tally = Tally(source, held_out)
     no_gold = "empty gold answer, a mark such as NaN, or boxes that differ"
     no_gold += f". --answer-column can name another of {brief(list(first))}"
 
     def read() -> Iterator[tuple[str, Prompt]]:
-        for number, (where, row) in enumerate(columns.studied(rows), 1):
+        for number, (where, row) in enumerate(rows, 1):
             with located(where):
-                content, gold = columns.read(row, needs_gold)
+                content, gold = columns.read(row)
             if needs_gold and not gold:
                 tally.drop(where, no_gold)
             else:
                 yield where, new_prompt(content, row, number, gold)
 
     prompts = [prompt for _, prompt in form.encode(source, read(), tally, reply_tokens)]
-    unused = "" if source in TASKS else form.unused((prompt.columns for prompt in prompts), columns.used)
+    unused = "" if source in parts.BUILT_IN_TASKS else form.unused((prompt.columns for prompt in prompts), columns.used)
     tally.report(len(prompts), "rows", f"{columns}{unused}")
     if form.one_turn and len({(*x.ids, *x.images) for x in prompts}) == 1 and len({x.gold for x in prompts}) > 1:
         fix = f'Name the question\'s column as --prompt "{{column}}". The columns are {brief(list(first))}.'
@@ -240,28 +240,12 @@ def load_prompts(
     if needs_gold and columns.shows_answer:
         cause = f"--prompt shows the column {columns.answer!r}, and the reward compares completions with that column"
         say(f"Warning: {cause}. A completion that only copies it is rewarded.")
-    unparsed = [prompt.gold for prompt in prompts if needs_gold and matches_only_as_text(prompt.gold)]
-    if unparsed:
-        cause = f"{len(unparsed):,} gold answers, such as {brief(unparsed[0], 60)}, will match only as exact text"
-        say(f"Warning: {cause}. Write numbers as 1234.5, and mark a solution's result with #### or \\boxed{{}}.")
     return prompts
-
-
-def warn_of_inexact_golds(prompts: Sequence[Prompt]) -> None:
-    """For the rewards that compare text. A correct completion can write a formula or a sentence in many ways."""
-    golds = [prompt.gold for prompt in prompts if not matches_only_as_text(prompt.gold)]  # those have had a warning
-    symbolic, sentences = [*filter(is_symbolic, golds)], [*filter(is_sentence, golds)]
-    if len(symbolic) > len(prompts) / 50:
-        cause = f"{len(symbolic):,} of {len(prompts):,} gold answers are symbolic, such as {brief(symbolic[0], 60)}"
-        say(f"Warning: {cause}, and match only if written the same way. --reward math_verify compares their values.")
-    if len(sentences) > len(prompts) / 50:
-        cause = f"{len(sentences):,} of {len(prompts):,} gold answers are sentences, such as {brief(sentences[0], 60)}"
-        say(f"Warning: {cause}. A completion's answer must match exactly, word for word.")
 
 
 def held_out_sources(dataset: Sequence[str], eval_dataset: Sequence[str]) -> Sequence[str]:
     """The sources to evaluate on. A built-in task has its own held-out rows."""
-    return eval_dataset or [source for source in dataset if source in TASKS]
+    return eval_dataset or [source for source in dataset if source in parts.BUILT_IN_TASKS]
 
 
 def fingerprint(items: Sequence[object], describe: Callable[..., object]) -> str:

@@ -20,8 +20,8 @@ TRIAL_WINDOW = 3
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size", "index_topk")
 
 
-def obstacle(probe: Probe, longest: int) -> str | None:
-    """Why the model cannot take the fast path. If it can, this function has replaced its attention."""
+def try_to_admit(probe: Probe, longest: int) -> str | None:
+    """Replace the model's attention. If it cannot take the fast path, leave it as it is, and return the reason."""
     model, config = probe.model, probe.source.text_config
     kinds = set(getattr(config, "layer_types", None) or ())
     windows = {name: getattr(config, name, None) for name in WINDOW_SETTINGS}

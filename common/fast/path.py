@@ -11,7 +11,7 @@ from common.sampling.probe import Probe
 class FastPath:
     """`SpeedUp` in models/settings.py says what each method does."""
 
-    obstacle = staticmethod(admission.obstacle)
+    try_to_admit = staticmethod(admission.try_to_admit)
     patch = staticmethod(patches.speed_up)
     queue = staticmethod(packing.queue)
     inputs = staticmethod(packing.inputs)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ DEFAULT_ROOM = {"cpu": 768, "cuda": 4096}
 class SpeedUp(Protocol):
     """The fast path, which a script passes in. It changes speed and memory, and no result."""
 
-    def obstacle(self, probe: Any, longest: int) -> str | None:
+    def try_to_admit(self, probe: Any, longest: int) -> str | None:
         """Put the probe's model on the fast path, or leave it as it is and say why not."""
 
     def patch(self, model: PreTrainedModel) -> None:
@@ -41,6 +41,16 @@ class SpeedUp(Protocol):
 
     def packed_weights(self, model: PreTrainedModel) -> AbstractContextManager[None]:
         """Store the weights of the sampler's copy in the order that the CPU's matmul kernel reads."""
+
+
+class Sizes(TypedDict):
+    """The fields of `Settings` that a task knows."""
+
+    longest: int
+    longest_prompt: int
+    many_turns: bool
+    images: bool
+    reward_bytes: int
 
 
 @dataclass(kw_only=True)

@@ -1,24 +1,23 @@
 """Call the reward functions, check their results, and compute the weighted sum."""
 
-import asyncio
 import copy
 import inspect
 import json
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
-from common.chat.messages import as_messages, conversation_of, normal, with_lists
+from common import parts
+from common.chat.messages import as_messages, conversation_of, normal
 from common.chat.seeding import Seeded
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.episodes import Episode
-from common.errors import UserCodeError, UserError, brief, import_extra, require
-from common.extras.answers.rewards import REWARDS
+from common.errors import UserCodeError, UserError, brief, require
 from common.rewards.reward_model import RewardModel
 
 # Given to every function that takes **kwargs, as in TRL.
@@ -34,6 +33,7 @@ class Reward:
     name: str
     function: Callable[..., Any]
     weight: float
+    is_built_in: bool = False
 
     def __post_init__(self) -> None:
         parameters = inspect.signature(self.function).parameters.values()
@@ -41,21 +41,32 @@ class Reward:
         self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self.takes = {p.name for p in named}.union(STANDARD_INPUTS if self.takes_all else ())
         self.required = {p.name for p in named if p.default is p.empty}
-        self.is_built_in = isinstance(self.function, RewardModel) or self.function in REWARDS.values()
 
 
-def _load(spec: str, policy: Tokenizer, precision: str) -> tuple[str, Callable[..., Any]]:
-    if spec == "math_verify":
-        import_extra("math_verify", "math-verify", "--reward math_verify")
-    if spec in REWARDS:
-        return spec, REWARDS[spec]
+def _load(spec: str, weight: float, policy: Tokenizer, precision: str) -> Reward:
     if spec.startswith("model:"):
         continues = not policy.templated and policy.source.kind != "encoder-decoder"
         model = RewardModel(spec.removeprefix("model:"), policy.source.trust_remote_code, precision, continues)
-        return model.name, model
-    choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function, module:function or model:ID[:LABEL]."
-    require(".py" in spec or ":" in spec, f"--reward {spec} is unknown. {choices}")
-    return spec.rpartition(":")[2], load_function(spec)
+        return Reward(model.name, model, weight, is_built_in=True)
+    if ".py" in spec or ":" in spec:
+        return Reward(spec.rpartition(":")[2], load_function(spec), weight)
+    return Reward(spec, parts.answers().load_reward(spec), weight, is_built_in=True)
+
+
+def load_rewards(
+    specs: Sequence[str], weights: Sequence[float], tokenizer: Tokenizer, precision: str = "auto"
+) -> list[Reward]:
+    """The functions that --reward names. A name that is taken gets a number."""
+    specs = [spec for spec in specs if spec != "none"]
+    require(len(weights) in (0, len(specs)), f"--reward-weights has {len(weights)} values for {len(specs)} rewards.")
+    require(all(map(math.isfinite, weights)), "--reward-weights must be finite.")
+    rewards: list[Reward] = []
+    for number, (spec, weight) in enumerate(zip(specs, weights or [1.0] * len(specs), strict=True), 1):
+        reward = _load(spec, weight, tokenizer, precision)
+        if any(other.name == reward.name for other in rewards):
+            reward.name += f"_{number}"
+        rewards.append(reward)
+    return rewards
 
 
 def _cell(row: dict[str, Any], name: str) -> Any:
@@ -111,7 +122,7 @@ def _add_up(rewards: Sequence[Reward], results: Sequence[Any], episodes: Sequenc
     If it scores only a part of a group, it has failed on the rest. Those are unscored, because 0 may be a good score.
     In a group of one, a failure cannot be detected, and counts as a function that does not apply.
     """
-    groups = [episode.seed[:-1] or id(episode.prompt) for episode in episodes]
+    groups = [episode.group for episode in episodes]
     scored = set()
     for reward, result in zip(rewards, results, strict=True):
         each = _token_scores(reward, result, episodes)
@@ -129,69 +140,38 @@ def _add_up(rewards: Sequence[Reward], results: Sequence[Any], episodes: Sequenc
             episode.token_rewards = [0.0] * episode.length
 
 
+@dataclass
 class Rewards:
-    def __init__(
-        self,
-        specs: Sequence[str],
-        weights: Sequence[float],
-        tokenizer: Tokenizer,
-        max_tokens: int,
-        precision: str = "auto",
-        conversational: bool = False,
-    ) -> None:
-        self.tokenizer, self.max_tokens, self.conversational = tokenizer, max_tokens, conversational
-        self.held_out_max_tokens = max_tokens
-        self.turns = 1  # the maximum number of turns in an episode
-        self.epoch = 0.0  # epochs completed before this step
-        specs = [spec for spec in specs if spec != "none"]
-        require(
-            len(weights) in (0, len(specs)), f"--reward-weights has {len(weights)} values for {len(specs)} rewards."
-        )
-        require(all(map(math.isfinite, weights)), "--reward-weights must be finite.")
-        self.rewards: list[Reward] = []
-        for number, (spec, weight) in enumerate(zip(specs, weights or [1.0] * len(specs), strict=True), 1):
-            name, function = _load(spec, tokenizer, precision)
-            taken = any(reward.name == name for reward in self.rewards)
-            self.rewards.append(Reward(f"{name}_{number}" if taken else name, function, weight))
-        self.needs_gold = any("gold_answer" in reward.takes for reward in self.rewards)
-        self.columns: list[str] = []
-        self._environments: Callable[[Sequence[Episode]], list[Any]] | None = None
+    rewards: list[Reward]
+    tokenizer: Tokenizer
+    max_tokens: int  # that the policy may sample in an episode
+    _: KW_ONLY
+    held_out_max_tokens: int = 0  # if it differs
+    turns: int = 1  # the maximum number of turns in an episode
+    columns: Collection[str] = ()  # the data's
+    conversational: bool = False
+    environment: Any = None  # from extras/agents, which adds to the inputs
+
+    def __post_init__(self) -> None:
+        """Columns are also passed under normalized names. Refuse a function that needs a missing one."""
+        self._passed = sorted({*self.columns, *map(normal, self.columns)} - {*STANDARD_INPUTS})
+        offered = {*self._passed, *STANDARD_INPUTS, *EXTRA_INPUTS, *getattr(self.environment, "input_names", ())}
+        for reward in self.rewards:
+            for name in () if reward.is_built_in else sorted(reward.takes & {*EXTRA_INPUTS} & {*self._passed}):
+                cause = f"The reward {reward.name} takes `{name}`, which is both plainrl's own argument and a column"
+                raise UserError(f"{cause} of the data. Rename the column, and the argument too if it means the column.")
+            if missing := ", ".join(sorted(reward.required - offered)):
+                fix = f"It can take prompts, completions, completion_ids and the columns {brief(sorted(self.columns))}."
+                raise UserError(f"The reward {reward.name} takes {missing}, which the data does not have. {fix}")
 
     @property
     def model_bytes(self) -> int:
         return sum(reward.function.nbytes for reward in self.rewards if isinstance(reward.function, RewardModel))
 
-    def use_environments(self, kind: type, instances: Callable[[Sequence[Episode]], list[Any]]) -> None:
-        """Pass environment instances to reward functions. Add the class's `get_reward` as a reward, if it has one."""
-
-        def plain(environments: list[Any]) -> list[Any]:
-            return [environment.get_reward() for environment in environments]
-
-        async def awaited(environments: list[Any]) -> list[Any]:
-            return await asyncio.gather(*plain(environments))
-
-        self._environments = instances
-        if get_reward := getattr(kind, "get_reward", None):
-            self.rewards.append(Reward(kind.__name__, awaited if inspect.iscoroutinefunction(get_reward) else plain, 1))
-
-    def use_columns(self, names: Collection[str]) -> None:
-        """Pass these columns to rewards, also under normalized names. Refuse a function that needs a missing one."""
-        self.columns = sorted({*names, *map(normal, names)} - {*STANDARD_INPUTS})
-        for reward in self.rewards:
-            for name in () if reward.is_built_in else sorted(reward.takes & {*EXTRA_INPUTS} & {*self.columns}):
-                cause = f"The reward {reward.name} takes `{name}`, which is both plainrl's own argument and a column"
-                raise UserError(f"{cause} of the data. Rename the column, and the argument too if it means the column.")
-            missing = reward.required - {*self.columns, *STANDARD_INPUTS, *EXTRA_INPUTS}
-            missing -= {"environments"} if self._environments else set()
-            cause = f"The reward {reward.name} takes {', '.join(sorted(missing))}, which the data does not have."
-            require(
-                not missing,
-                f"{cause} It can take prompts, completions, completion_ids and the columns {brief(sorted(names))}.",
-            )
-
     def _limit(self, episode: Episode) -> int:
         """The most tokens that the sampler allowed an episode. If it was not sampled here, the flags decide."""
-        return episode.limit * self.turns or (self.held_out_max_tokens if episode.prompt.held_out else self.max_tokens)
+        held_out = self.held_out_max_tokens if episode.prompt.held_out else 0
+        return episode.limit * self.turns or held_out or self.max_tokens
 
     def _inputs(
         self, reward: Reward, episodes: Sequence[Episode], state: Any, logged: dict[str, list[float]]
@@ -225,22 +205,18 @@ class Rewards:
         shared = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
         inputs = {name: shared[name] for name in reward.takes & shared.keys()}
         # Copies, so that a function cannot change the data or the next function's inputs.
-        for name in self.columns:
+        for name in self._passed:
             if reward.takes_all or name in reward.takes:
                 inputs[name] = [copy.deepcopy(_cell(episode.prompt.columns, name)) for episode in episodes]
         for name in reward.takes & lists.keys():
             inputs[name] = [copy.deepcopy(lists[name](episode)) for episode in episodes]
-            if name in ("completions", "conversation") and not reward.is_built_in:
-                inputs[name] = [x if isinstance(x, str) else with_lists(x) for x in inputs[name]]
-        if self._environments and (reward.takes_all or "environments" in reward.takes):
-            inputs["environments"] = self._environments(episodes)
-        return inputs
+        return self.environment.reward_inputs(reward, inputs, episodes) if self.environment else inputs
 
-    def score(self, episodes: Sequence[Episode], step: int = 0, steps: int = 0) -> None:
+    def score(self, episodes: Sequence[Episode], step: int = 0, steps: int = 0, epoch: float = 0.0) -> None:
         """Set the episodes' rewards. An unscored episode gets NaN."""
         if not episodes:
             return
-        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps, epoch=self.epoch)
+        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps, epoch=epoch)
         logged: dict[str, list[float]] = {}
         calls = []
         for reward in self.rewards:

@@ -19,7 +19,7 @@ def held_out_sets(prompts: Sequence[Prompt]) -> dict[str, list[int]]:
 
 def _rows(episodes: Sequence[Episode]) -> list[list[Episode]]:
     """Each row's samples. They stay together, even if an environment gave them different prompts."""
-    return [list(samples) for _, samples in groupby(episodes, key=lambda e: e.seed[:-1] or id(e))]
+    return [list(samples) for _, samples in groupby(episodes, key=lambda episode: episode.group)]
 
 
 def _scored(episode: Episode, name: str) -> bool:

@@ -214,7 +214,9 @@ def export(
             _apply_changes(stored, policy.source.config.to_dict(), model.config.to_dict(), dtype)
             _write_json(draft / "config.json", stored)
         if not _has_same_tokenizer(policy, draft):
-            policy.tokenizer.save(draft)
+            policy.tokenizer.inner.save_pretrained(draft)
+            if template := policy.tokenizer.processor_template:  # which the tokenizer's own may have replaced
+                (draft / "chat_template.jinja").write_text(template, encoding="utf-8")
         _write_generation_config(policy, draft / "generation_config.json")
         start_files.remove_paths(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")

@@ -226,7 +226,7 @@ class Run:
         with interrupts.permitted():
             try:
                 yield
-                ranks.gather([])  # the last chance to learn that another rank was interrupted
+                ranks.stop_if_one_left()  # the last chance to learn that another rank was interrupted
                 return
             except caught as error:
                 if not interrupts.is_permitted():  # the weights have changed, or an inner block has saved the run
@@ -234,8 +234,7 @@ class Run:
                 cause = error
         interrupts.forbid()
         if not getattr(cause, "shared", False):
-            with contextlib.suppress(Interrupted):
-                ranks.gather(None)  # the other ranks wait in a `gather`, and raise Interrupted there
+            ranks.announce_leaving()
         if evaluating and after >= self._first:
             self.log(after, evaluating)
         if state:

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from common import ranks
 from common.console import say
-from common.episodes import Episode
+from common.episodes import CALL_FAILED, Episode
 from common.errors import require
-from common.extras.agents.environment import CALL_FAILED
 from common.run.evaluation import ambiguous_totals, held_out_sets, over_prompts, what_was_scored
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from common import ranks
+from common import parts, ranks
 from common.console import say
 from common.errors import UserError, require
-from common.extras.answers.tasks import TASKS
 from common.flags import fixed_flags, spelled
 from common.models.loader import COMMITS
 from common.models.settings import ALL_LINEAR
@@ -57,7 +56,7 @@ def seen_from_here(config: Config) -> Config:
     def absolute(name: str, spec: str) -> str:
         kind = "model:" if name == "reward" and spec.startswith("model:") else ""
         path = spec.removeprefix(kind).partition(":")[0]
-        is_path = (kind or path.endswith(".py")) if name in CODE_FLAGS else spec not in TASKS
+        is_path = (kind or path.endswith(".py")) if name in CODE_FLAGS else spec not in parts.BUILT_IN_TASKS
         found = is_path and os.path.exists(os.path.join(directory, path))
         return kind + os.path.join(directory, spec.removeprefix(kind)) if found else spec
 

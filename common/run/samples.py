@@ -21,7 +21,7 @@ def finite(value: float) -> float | None:
 
 def groups(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
     """The episodes by group. A group is split if its environments gave it different prompts."""
-    for _, members in groupby(episodes, key=lambda episode: episode.seed[:-1] or id(episode.prompt)):
+    for _, members in groupby(episodes, key=lambda episode: episode.group):
         by_prompt: dict[tuple[int, ...], list[Episode]] = {}
         for episode in members:
             by_prompt.setdefault(tuple(episode.prompt.ids), []).append(episode)

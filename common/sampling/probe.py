@@ -41,7 +41,7 @@ def choose_path(
         elif source.kind == "image-text" and settings.images:
             obstacle = "its prompts may have images"
         else:
-            obstacle = fast_path.obstacle(probe, settings.longest)
+            obstacle = fast_path.try_to_admit(probe, settings.longest)
         plain_head = not obstacle or probe.head_is_plain()
         cached = not obstacle or probe.cache_works()
     if fast_path:

@@ -107,7 +107,7 @@ def test_the_cap_reaches_flex_attention_as_a_constant(monkeypatch):
     ("target", "replacement", "message"),
     [
         ("common.fast.attention.PackedLayout._block_mask", lambda *_: None, "fell back from FlexAttention"),
-        ("common.fast.path.FastPath.obstacle", lambda *_: "no", "fell back to the padded path"),
+        ("common.fast.path.FastPath.try_to_admit", lambda *_: "no", "fell back to the padded path"),
         ("gpo.group_advantages", lambda rewards: rewards - rewards.mean(), "gradient_error is over"),
         ("common.run.checkpoints.load", lambda *_: {}, "resume_error is over"),
     ],

@@ -7,6 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from common.chat.messages import is_shallow
+from common.chat.reasoning import THINK
+from common.chat.template import QUESTION, WORD
+from common.chat.tokenizer import Tokenizer
+from common.episodes import Episode, Message
+from common.errors import UserError, require
+from common.extras.turns import between, reply, stop_pattern
 
 Call = dict[str, Any]
 Schemas = list[dict[str, Any]]
@@ -91,3 +97,47 @@ SYNTAXES = {
     ),
     "Mistral": Syntax(r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\](?P<body>.*?)(?=\[TOOL_CALLS\]|\Z)", _json),
 }
+
+
+def enable_calls(tokenizer: Tokenizer, schemas: Schemas) -> Syntax:
+    """Find the model's syntax by rendering a sample call and parsing it. The end of a call becomes a stop token."""
+    template, name = tokenizer.template, tokenizer.source.name
+    if not template:
+        raise UserError(f"Tools need a chat template, and {name} is run without one.")
+    properties = {"n": {"type": "integer", "description": "."}, "s": {"type": "string", "description": "."}}
+    function = {"name": WORD, "description": ".", "parameters": {"type": "object", "properties": properties}}
+    options = tokenizer.template_options | {"tools": [*schemas, {"type": "function", "function": function}]}
+    calls = [{"type": "function", "function": {"name": WORD, "arguments": {"n": 1, "s": "a b"}}}]
+    message = {"role": "assistant", "content": "", "tool_calls": calls}
+    result = {"role": "tool", "name": WORD, "content": "."}
+    try:
+        require(WORD in template.render([QUESTION], options), f"{template.name} does not render tools")
+        written = reply(template, [QUESTION], message, options)
+        tokenizer.stop_at(written.rpartition(WORD)[2], last=True)
+        between(template, [QUESTION, message], [result], options, stop_pattern(tokenizer))
+    except UserError as error:
+        raise UserError(f"{name} cannot use tools: {error}.") from None
+    text = stop_pattern(tokenizer).split(written)[0]
+    text = text if template.thinking.header else template.thinking.split(text)[1]
+    fitting = [syntax for syntax in SYNTAXES.values() if syntax(text, options["tools"])[0] == calls]
+    known = "; ".join(SYNTAXES)
+    require(fitting, f"{name} cannot use tools: its tool call format is not supported. Supported: {known}.")
+    return fitting[0]
+
+
+def read_turn(tokenizer: Tokenizer, episode: Episode, syntax: Syntax | None) -> Message:
+    """The turn just sampled, with its tool calls. A model with channels has its calls read even without tools."""
+    message, template = tokenizer.read_turn(episode), tokenizer.template
+    if not template or not (syntax or template.thinking.header):
+        return message
+    text, _, answer = tokenizer.split_turn(episode)
+    header = template.thinking.header
+    # A call inside a thought does not count. With channels, a call has a channel of its own.
+    calls, rest = (syntax or SYNTAXES["gpt-oss"])(text if header else answer, episode.prompt.options.get("tools") or [])
+    if not calls:
+        return message
+    if template.thinking is THINK:
+        rest = text.removesuffix(answer) + rest
+    elif header:
+        rest = answer if header in text else ""
+    return message | {"content": template.control.special.sub("", rest), "tool_calls": calls}

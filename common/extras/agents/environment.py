@@ -3,28 +3,33 @@
 Tools and environment classes follow TRL's definitions.
 """
 
+import asyncio
 import copy
 import inspect
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from common import ranks
-from common.chat.messages import ListText, as_content, as_messages, conversation_of
+from common.chat.messages import as_content, as_messages, conversation_of
 from common.chat.seeding import Seeded
 from common.chat.tokenizer import Tokenizer
 from common.chat.user_code import call_all, load_function
 from common.console import printable
-from common.episodes import Episode, Message
+from common.data.prompts import PromptFormat
+from common.episodes import CALL_FAILED, Episode, Message, Prompt
 from common.errors import UserError, brief, located, require
-from common.interrupts import Interrupted
+from common.extras.agents.calls import enable_calls, read_turn
+from common.extras.agents.results import ListText, attempt, with_lists
+from common.extras.turns import between_turns
+from common.rewards.scoring import Reward
 
 MAX_ANSWER_CHARS = 2**20
-CALL_FAILED = "tool_call_failed"  # in an episode's `notes`: true or false for each call that ran
 
 
 def environment_class(spec: str | None) -> Any:
@@ -48,26 +53,27 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
         raise UserError(f"The tool {name} needs type hints and a Google-style docstring: {brief(error)}") from None
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except (Interrupted, KeyboardInterrupt):
-        raise
-    except BaseException as error:
-        return error
+def _own_rewards(kind: Any) -> list[Reward]:
+    """The class's `get_reward`, if it has one."""
+
+    def plain(environments: list[Any]) -> list[Any]:
+        return [environment.get_reward() for environment in environments]
+
+    async def awaited(environments: list[Any]) -> list[Any]:
+        return await asyncio.gather(*plain(environments))
+
+    if not (get_reward := getattr(kind, "get_reward", None)):
+        return []
+    return [Reward(kind.__name__, awaited if inspect.iscoroutinefunction(get_reward) else plain, 1)]
 
 
-def _attempt(tools: dict[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> Any:
-    """The tool's result, or its exception. Even `exit()` is only a failed call: the model may have asked for it."""
-    if name not in tools:
-        return LookupError(f"Tool {name} not found.")
-    try:
-        result = tools[name](**copy.deepcopy(arguments))
-    except (Interrupted, KeyboardInterrupt):
-        raise
-    except BaseException as error:
-        return error
-    return _awaited(result) if inspect.isawaitable(result) else result
+def _appended(form: PromptFormat, prompt: Prompt, text: str) -> Prompt:
+    """The prompt with an environment's text appended to its last message."""
+    if isinstance(prompt.content, str):
+        return form.encoded_again(replace(prompt, content=prompt.content + text))
+    *earlier, last = prompt.content
+    more = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
+    return form.encoded_again(replace(prompt, content=[*earlier, last | {"content": last["content"] + more}]))
 
 
 class Environment:
@@ -100,8 +106,30 @@ class Environment:
         names = [schema["function"]["name"] for schema in self.schemas]
         require(len(set(names)) == len(names), f"Two tools have the same name: {', '.join(names)}.")
         self._tools = dict(zip(names, functions, strict=True))  # each episode overrides the methods with its own
+        self.syntax = enable_calls(tokenizer, self.schemas) if self.schemas else None
+        self.template_options = {"tools": self.schemas} if self.schemas else {}
+        self.rewards = _own_rewards(self.kind)
+        self.input_names = ["environments"] if self.kind else []  # which rewards may take
 
-    def reset(self, episodes: Sequence[Episode]) -> list[str | None]:
+    def reward_inputs(self, reward: Reward, inputs: dict[str, Any], episodes: Sequence[Episode]) -> dict[str, Any]:
+        """A reward's inputs, with the instances. The user's own rewards get a tool's list as a list."""
+        for name in inputs.keys() & {"completions", "conversation"} if not reward.is_built_in else ():
+            inputs[name] = [x if isinstance(x, str) else with_lists(x) for x in inputs[name]]
+        if self.kind and (reward.takes_all or "environments" in reward.takes):
+            inputs["environments"] = self.instances(episodes)
+        return inputs
+
+    def begin(self, episodes: Sequence[Episode], form: PromptFormat) -> None:
+        """Reset a class's instance for each episode, and add its text to the prompt."""
+        if not self.kind:
+            return
+        for episode, text in zip(episodes, self._reset(episodes), strict=True):
+            with located(f"{self.name} cannot use the text that `reset` returned"):
+                episode.prompt = _appended(form, episode.prompt, text) if text else episode.prompt
+                require(self.has_room(episode, 0), "the model's context has no room for a completion")
+        ranks.stop_if_one_left()  # a signal may have ended a reset, and all ranks must know before they gather weights
+
+    def _reset(self, episodes: Sequence[Episode]) -> list[str | None]:
         """Give each episode a new instance of the class. Returns the text that each adds to its prompt.
 
         The episodes of a group get the same random numbers here, and so the same task.
@@ -123,10 +151,12 @@ class Environment:
         return [self._instances.get(episode.seed) for episode in episodes]
 
     def respond(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Let the tools or the environment reply to each finished turn. Returns the episodes that continue.
+        """Record each turn, and let the tools or the environment reply to it. Returns the episodes that continue.
 
         The last turn's action is run too, but the policy has no turn left in which to see the reply.
         """
+        for episode in episodes:
+            episode.turns.append(read_turn(self.tokenizer, episode, self.syntax))
         moved = [episode for episode in episodes if episode.finished]
         answers = self._run_tools([e for e in moved if self.schemas and e.turns[-1].get("tool_calls")])
         if self.function:
@@ -144,10 +174,10 @@ class Environment:
         calls, attempts = [], []
         for episode, instance in zip(episodes, self.instances(episodes), strict=True):
             for number, call in enumerate(call["function"] for call in episode.turns[-1]["tool_calls"]):
-                attempt = partial(_attempt, self._tools | _methods(instance), **call)
+                run = partial(attempt, self._tools | _methods(instance), **call)
                 calls.append((episode, call))
                 seed = (*episode.seed, len(episode.turns), number)
-                attempts.append((f"The tool {call['name']}", Seeded(attempt, seed)))
+                attempts.append((f"The tool {call['name']}", Seeded(run, seed)))
         answers: dict[int, list[Message]] = {}
         for (episode, call), result in zip(calls, call_all(attempts), strict=True):
             failed = isinstance(result, BaseException)
@@ -187,7 +217,7 @@ class Environment:
             return False
         with located(f"{self.name} returned a reply that cannot be given to the model"):
             require(size <= MAX_ANSWER_CHARS, f"it has {size:,} characters, and at most {MAX_ANSWER_CHARS:,} fit")
-            ids = self.tokenizer.checked(self.tokenizer.between_turns(episode, messages))
+            ids = self.tokenizer.checked(between_turns(self.tokenizer, episode, messages))
         if not self.has_room(episode, len(ids)):
             return False
         episode.extend(ids, chosen=False)

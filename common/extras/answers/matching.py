@@ -10,11 +10,11 @@ So a completion that offers several answers is not rewarded just because one of 
 """
 
 import re
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from common.chat.reasoning import after_thought
+from common.data.columns import gold_answer
 from common.errors import brief, require
 from common.extras.answers.numbers import (
     MAX_NUMBER_CHARS,
@@ -26,7 +26,6 @@ from common.extras.answers.numbers import (
 )
 
 _OR = " <OR> "  # separates the aliases of a gold answer
-_MISSING = r"(?i)nan|null|n/a|#n/a|#div/0!|#(?:value|ref|num|null)!|#name\?"  # in tables
 _NO_SINGLE_ANSWER = r"""(?x)  # as Python writes such a cell
       (?P<object>   \[* \{' )
     | (?P<letters>  \[ '\(?[A-Za-z]\)?' (?: ,[ ] '\(?[A-Za-z]\)?' )+ \] )"""
@@ -97,13 +96,11 @@ def _are_names(items: list[Any]) -> bool:
     return None in values or len(values) <= 1
 
 
-def gold_answer(cell: object) -> str:
-    """The answer in a gold cell, which may be a worked solution or a list of aliases. Empty unless it has one."""
+def gold_within(cell: object) -> str:
+    """The answer in a worked solution, or in a list of aliases. Empty unless it has one."""
     if isinstance(cell, list) and (len(cell) == 1 or _are_names(cell)):
         return _OR.join(filter(None, map(gold_answer, cell)))
-    text = "" if cell is None or re.fullmatch(_MISSING, str(cell).strip()) else str(cell)
-    if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]?\d\d?", text):  # as Python and spreadsheets write small and large numbers
-        return format(Decimal(text), "f")
+    text = str(cell)
     marked = boxed(text) or tagged(text) or text.split("####")[-1:]
     if marked[1:] and len(set(map(_kind_and_value, marked))) > 1:  # the answer may be all of them, or the last
         return ""

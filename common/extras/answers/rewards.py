@@ -10,7 +10,7 @@ from typing import Any
 from common.chat.messages import as_messages, text_of
 from common.chat.reasoning import THINK
 from common.episodes import Message
-from common.errors import import_extra
+from common.errors import import_extra, require
 from common.extras.answers import matching
 from common.rewards.arithmetic import arithmetic
 
@@ -120,3 +120,11 @@ REWARDS: dict[str, Callable[..., Any]] = {
     reward.__name__: reward
     for reward in (answer, strict_answer, finished_answer, think_format, countdown, overlong, math_verify)
 }
+
+
+def load_reward(name: str) -> Callable[..., Any]:
+    choices = f"Use one of {', '.join(REWARDS)}, none, file.py:function, module:function or model:ID[:LABEL]."
+    require(name in REWARDS, f"--reward {name} is unknown. {choices}")
+    if name == "math_verify":
+        import_extra("math_verify", "math-verify", "--reward math_verify")
+    return REWARDS[name]

@@ -3,20 +3,19 @@
 import math
 from dataclasses import replace
 
-from common.chat.messages import as_messages, from_transcript, text_of
-from common.data.columns import Columns, cell, content_of, fill
+from common.chat.messages import as_messages, text_of
+from common.data.columns import Columns, Content, cell
 from common.data.readers import Row
 from common.episodes import Episode
 from common.errors import brief, require
-from common.extras.offline.scored import Content, with_history
+from common.extras.offline.scored import with_history
 
 SHAPES = "A demonstration is a prompt with a `completion` or an `answer`, or `messages` that end with the assistant"
 
 
 def _conversation(row: Row, columns: Columns) -> Content:
     """The row's prompt, with any final assistant message."""
-    content = fill(columns.template or f"{{{columns.prompt}}}", row)
-    return from_transcript(content, whole=True) if columns.transcripts else content
+    return columns.as_dialogue(columns.fill(row))
 
 
 def _ends_with_answer(row: Row, columns: Columns) -> bool:
@@ -40,7 +39,7 @@ def demonstration(row: Row, columns: Columns) -> tuple[Content, Content, Content
     question, gold = columns.read(row)
     if columns.answer:
         answer = gold if columns.choices else cell(row, columns.answer)  # a choice is answered with its letter
-        prompt, (completion,) = with_history(question, [content_of(answer, columns.answer, SHAPES)], False)
+        prompt, (completion,) = with_history(question, [columns.content(answer, columns.answer, SHAPES)], False)
         return question, prompt, completion
     require(_ends_with_answer(row, columns), f"the messages do not end with the assistant. {SHAPES}")
     messages = as_messages(_conversation(row, columns))

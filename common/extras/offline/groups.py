@@ -4,21 +4,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from common import parts
 from common.chat.messages import as_messages, from_json
 from common.chat.tokenizer import Tokenizer
 from common.console import say
 from common.data.columns import PROMPT_COLUMNS, Columns, cell, first_present
-from common.data.held_out import WHOLE_QUESTION, load_splits
+from common.data.held_out import Items, load_splits
 from common.data.prompts import Order, PromptFormat, Tally, new_prompt
-from common.data.readers import Row, Rows
+from common.data.readers import Row
 from common.episodes import Episode, Message, Prompt
 from common.errors import brief, located, require
-from common.extras.answers.tasks import TASKS
 from common.extras.offline.demonstrations import best_completions, choose_answer, demonstration
+from common.extras.offline.replies import encode_reply
 from common.extras.offline.scored import SCORES, parse, score_of
+from common.extras.turns import between_turns
+from common.models.settings import Sizes
 
 Group = list[Episode]
 Read = tuple[list[tuple[str, Prompt, Group]], list[Episode]]  # the groups, and the completions that were given as text
+WHOLE_QUESTION = "question"  # in a demonstration's `notes`: the prompt that an online script makes of the same row
+GROUPS = Items(
+    prompt=lambda group: group[0].prompt,
+    question=lambda group: group[0].notes.get(WHOLE_QUESTION, group[0].prompt.content),
+    contents=lambda group: [(episode.sequence, episode.chosen, episode.reward) for episode in group],
+)
 EMPTY_REPLY = as_messages("", "assistant")
 SHAPES = {"completions": "scored groups", "chosen": "preference pairs", "completion": "flat scored rows"}
 COLUMNS = (*SHAPES, "rewards", "rejected", "reward", "score", "label", "score_chosen", "score_rejected", "finished")
@@ -46,9 +55,9 @@ def _encode_turns(episode: Episode, tokenizer: Tokenizer) -> None:
     require(not several, "conversations of several turns do not work with an encoder-decoder model")
     for i in replies:
         if episode.ids:
-            episode.extend(tokenizer.between_turns(episode, turns[len(episode.turns) : i]), chosen=False)
+            episode.extend(between_turns(tokenizer, episode, turns[len(episode.turns) : i]), chosen=False)
         episode.turns = turns[:i]
-        episode.extend(tokenizer.encode_reply(turns[i], episode.finished or i != replies[-1], episode), chosen=True)
+        episode.extend(encode_reply(tokenizer, turns[i], episode.finished or i != replies[-1], episode), chosen=True)
         episode.turns = turns[: i + 1]
     episode.turns = turns
 
@@ -99,13 +108,13 @@ def _remove_repeated_prompts(written: Sequence[Episode], tokenizer: Tokenizer) -
             episode.turns = as_messages(text[len(prompt) :], "assistant")
 
 
-def _read_scored(rows: Rows, shape: str, columns: Columns | None, form: PromptFormat) -> Read:
+def _read_scored(rows: Sequence[tuple[str, Row]], shape: str, columns: Columns, form: PromptFormat) -> Read:
     """Each row is a group, except that flat rows with the same prompt, images and settings share one."""
     groups: dict[object, tuple[str, Prompt, Group]] = {}
     as_text = []
     for number, (where, row) in enumerate(rows, 1):
         with located(where):
-            content, completions, scores = parse(row, shape, columns, form.tokenizer.templated)
+            content, completions, scores = parse(row, shape, columns)
             images = cell(row, "image", None), cell(row, "images", None)
             key = repr((content, images, form.settings(row))) if shape == "completion" else where
             _, prompt, group = groups.setdefault(key, (where, new_prompt(content, row, number), []))
@@ -117,7 +126,7 @@ def _read_scored(rows: Rows, shape: str, columns: Columns | None, form: PromptFo
     return [*groups.values()], as_text
 
 
-def _read_demonstrations(rows: Rows, columns: Columns) -> Read:
+def _read_demonstrations(rows: Sequence[tuple[str, Row]], columns: Columns) -> Read:
     """Each row is a group of one completion, which has no score."""
     groups, as_text = [], []
     for number, (where, row) in enumerate(rows, 1):
@@ -144,7 +153,8 @@ def load_groups(
 
     With `demonstrations`, rows need no scores. If they have some, only the best completions are kept, without theirs.
     """
-    where, first, rows = form.rows(source, held_out, COLUMNS)
+    rows = form.rows(source, held_out, COLUMNS)
+    where, first = rows[0]
     with located(where):
         shape = first_present(first, tuple(SHAPES)) or ""
         has_scores = first_present(first, SCORES) if shape == "completion" else shape
@@ -154,11 +164,12 @@ def load_groups(
         require(shape or not scored, f"{cause}. To fine-tune on answers, pass --loss-type sft")
         asked = [name for name in PROMPT_COLUMNS if name != "text"]  # a pair's `text` may be one whole side
         has_prompt = shape != "chosen" or not scored or form.prompt or first_present(first, asked)
-        columns = Columns(first, form.prompt, form.answer_column, form.tokenizer.templated) if has_prompt else None
-        if columns and not scored:
+        columns = form.columns(rows, optional=not has_prompt)
+        if not scored:
             choose_answer(first, columns, named=form.answer_column or shape)
-    if columns and not scored:
-        read, as_text = _read_demonstrations(columns.studied(rows), columns)
+    if not scored:
+        columns.study(rows)
+        read, as_text = _read_demonstrations(rows, columns)
         kind = f"demonstrations from {columns.answer or 'the messages'}"
     else:
         (read, as_text), kind = _read_scored(rows, shape, columns, form), SHAPES[shape]
@@ -173,8 +184,8 @@ def load_groups(
     require(has_best, f"{source}: every completion has the reward {highest:g}, so none is one to imitate.")
     model = form.tokenizer.source
     tally = Tally(source, held_out)
-    ours = source in TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
-    used = [*COLUMNS, *(columns.used if columns else ())]
+    ours = source in parts.BUILT_IN_TASKS or "prompt_ids" in first  # a built-in task, or saved rollouts
+    used = [*COLUMNS, *(columns.used if has_prompt else ())]
     unused = "" if ours else form.unused((prompt.columns for _, prompt, _ in read), used)
     groups = []
     left_out = 0
@@ -241,17 +252,19 @@ class OfflineTask:
 
         self.tokenizer = tokenizer
         self.train, self.held_out, self.fingerprint, self.coverage = load_splits(
-            load, dataset, eval_dataset, eval_prompts, holdout
+            load, dataset, eval_dataset, eval_prompts, holdout, kind=GROUPS
         )
         form.show(self.train[0][0].prompt)
         self.order = Order(len(self.train), seed)
 
         episodes = [episode for group in self.train + self.held_out for episode in group]
-        self.sizes: dict[str, Any] = {  # for the policy's `Settings`
-            "longest": max(len(episode.sequence) for episode in episodes),
-            "longest_prompt": max(len(episode.prompt.ids) for episode in episodes),
-            "images": any(episode.prompt.images for episode in episodes),
-        }
+        self.sizes = Sizes(
+            longest=max(len(episode.sequence) for episode in episodes),
+            longest_prompt=max(len(episode.prompt.ids) for episode in episodes),
+            many_turns=False,
+            images=any(episode.prompt.images for episode in episodes),
+            reward_bytes=0,
+        )
         if not demonstrations and all(len({episode.reward for episode in group}) == 1 for group in self.train):
             say("Warning: no group has two different rewards, so there is nothing to learn.")
 

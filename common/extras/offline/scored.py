@@ -6,14 +6,13 @@ from itertools import repeat, takewhile
 from os.path import commonprefix
 from typing import Any
 
-from common.chat.messages import as_messages, from_json, from_transcript, normal, text_of
-from common.data.columns import Columns, cell, content_of, first_present
+from common.chat.messages import as_messages, from_json, normal, text_of
+from common.data.columns import Columns, Content, cell, first_present
 from common.data.prompts import SETTING_COLUMNS
 from common.data.readers import Row
 from common.episodes import Message
 from common.errors import UserError, brief, require
 
-Content = str | list[Message]
 SCORES = ("reward", "score", "label")  # the columns that may score a flat row
 EXAMPLES = {
     "completions": {"prompt": "2+2?", "completions": ["4", "5"], "rewards": [1, 0]},
@@ -108,9 +107,7 @@ def with_history(prompt: Content, contents: list[Content], templated: bool) -> t
     return missing + shared if len(shared) > 1 or not missing else prompt, rests
 
 
-def parse(
-    row: Row, shape: str, columns: Columns | None, transcripts: bool
-) -> tuple[Content, list[Content], list[float]]:
+def parse(row: Row, shape: str, columns: Columns) -> tuple[Content, list[Content], list[float]]:
     """The row's prompt, completions and scores. A null completion gets the score NaN."""
     example = f"A row of this kind looks like {json.dumps(EXAMPLES[shape])}"
     try:
@@ -120,9 +117,8 @@ def parse(
     scores = [math.nan if completion is None else score for completion, score in zip(completions, scores, strict=True)]
     names = ("chosen", "rejected") if shape == "chosen" else repeat(shape)
     fix = f"{example}. Several completions go in `completions`, with their scores in `rewards`"
-    contents = [content_of(x, name, fix) for x, name in zip(completions, names, strict=False)]
-    contents = [from_transcript(x, whole=True) if transcripts else x for x in contents]
-    if columns:
+    contents = [columns.as_dialogue(columns.content(x, name, fix)) for x, name in zip(completions, names, strict=False)]
+    if not columns.optional:
         return *with_history(columns.read(row)[0], contents, bool(columns.template)), scores
     if None in completions or not any(contents):  # the end of the prompt cannot be found
         return "", contents, scores
