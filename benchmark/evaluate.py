@@ -16,7 +16,7 @@ from benchmark.lib.files import Row, journal, read_config, replacing, require_fr
 from common import Meter, launch, ranks
 from common.console import say
 from common.errors import require
-from common.models.loader import COMMITS, Source
+from common.models.loader import Source
 from common.policy import Policy, Settings
 from common.run.checkpoints import step_folders
 from common.run.code import file_hashes
@@ -54,7 +54,6 @@ class Args(grpo.Args):
 
 
 def from_run(config: Config) -> Config:
-    COMMITS.update(config.get("commits", {}))
     names = f"directory {SHARED} {ONLINE if 'reward' in config else ''}".split()
     return {name: config[name] for name in names if name in config}
 
@@ -114,7 +113,7 @@ def check_holdout(args: Args, config: Config, task: Task, started: datetime) -> 
         prompt.id for prompt in task.held_out if prompt.held_out == "holdout"
     }
     require(not seen, f"{REFUSED}: with these flags, --holdout chooses {len(seen):,} prompts that were trained on.")
-    if not check_fingerprints(config, {"dataset": trained.fingerprint}, REFUSED, OTHER_DATA):
+    if check_fingerprints(config, {"dataset": trained.fingerprint}, REFUSED, OTHER_DATA) == "unknown":
         say(f"Warning: an earlier release read other rows from this data. {OTHER_DATA}")
 
 

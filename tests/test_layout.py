@@ -14,9 +14,9 @@ import grpo
 import ppo
 import rloo
 
-# Each may import those after it. So nothing imports `fast`, which a script hands in.
-ORDER = ["fast", "run", "task", "policy", "data", "rewards", "sampling", "chat", "models", "kernels"]
-ORDER += ["flags", "console", "episodes", "ranks", "interrupts", "errors"]
+# Each may import those after it. So nothing imports `fast`, which a script hands in, or `extras`, which parts.py loads.
+ORDER = ["fast", "extras", "run", "task", "policy", "data", "rewards", "sampling", "chat", "models", "kernels"]
+ORDER += ["parts", "flags", "console", "episodes", "ranks", "interrupts", "errors"]
 PUBLIC = {"task", "policy", "console", "flags", "episodes", "ranks", "errors"}
 SOURCES = sorted(set(ROOT.glob("common/**/*.py")) - {ROOT / "common/__init__.py"})
 
@@ -38,6 +38,13 @@ def test_imports_go_one_way():
         for name in imports(path):
             assert name[0] not in (*SCRIPTS, "benchmark"), path
             assert name[0] != "common" or name[1] in ORDER[place:], (path, name)
+
+
+def test_no_part_imports_another():
+    for path in ROOT.glob("common/extras/**/*.py"):
+        own = path.relative_to(ROOT).parts[2]
+        assert {name[2] for name in imports(path) if name[:2] == ["common", "extras"]} <= {own, "turns"}, path
+    assert tuple(common.parts.answers().TASKS) == common.parts.BUILT_IN_TASKS
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -79,10 +86,12 @@ def test_the_other_loops_differ_only_where_the_algorithms_do(name, starts):
     assert [line[: len(start)] for line, start in zip(differing, starts, strict=True)] == starts
 
 
-def test_common_declares_no_flag_and_names_the_fast_folder_in_no_import_by_string():
-    for path in SOURCES:
-        text = path.read_text()
-        assert "from_flags" not in text and ("fast" in path.parts or not re.search(r"[\"']common\.fast", text)), path
+def test_the_core_names_an_optional_folder_in_no_import_by_string_but_that_of_parts_py():
+    naming = [path for path in SOURCES if re.search(r"[\"']common\.(fast|extras)", path.read_text())]
+    assert [path.name for path in naming if "fast" not in path.parts] == ["parts.py"]
+
+
+def test_a_script_declares_all_its_flags():
     assert all(module.Args.__bases__ == (object,) for module in (grpo, rloo, ppo, gpo))
 
 

@@ -198,7 +198,7 @@ def step(shape: str, folder: Path, figures: dict[str, Any], compiled: bool = Fal
     # Writing the checkpoint and the export would take longer than the steps.
     with (
         patch("common.run.checkpoints.save"),
-        patch("common.run.lifecycle.export"),
+        patch("common.run.saving.export"),
         patch.object(Policy, "micro_batches", counted),
         patch.object(Tokenizer, "stops", stops) if skewed else nullcontext(),
         no_fallback(flags),

@@ -12,7 +12,8 @@ from common.console import printable
 from common.errors import require
 from common.extras.answers.tasks import TASKS
 from common.run.code import digest
-from common.run.record import CODE_FLAGS, LIBRARIES, NOT_FLAGS, specs, upgraded
+from common.run.record import CODE_FLAGS, LIBRARIES, NOT_FLAGS, specs
+from common.run.stored import upgraded
 
 # These flags only say what a run stores.
 NO_EFFECT = {"save_every", "keep_checkpoints", "save_rollouts", "track", "profile"}

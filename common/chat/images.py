@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PROCESSOR_MAPPING, AutoProcessor, ProcessorMixin
 
 from common.errors import UserError, brief, import_extra
-from common.models.loader import COMMITS, Source, load_beside, loading
+from common.models.loader import Source, load_beside, loading
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -17,7 +17,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 def processor_template(source: Source) -> str | None:
     """A processor may have a chat template that its tokenizer lacks."""
     with loading(f"the chat template of {source.name}"):
-        stored = (ProcessorMixin.get_processor_dict(x, revision=COMMITS.get(x))[0] for x in (source.name, source.base))
+        stored = (ProcessorMixin.get_processor_dict(x, revision=commit)[0] for x, commit in source.places.items())
         found = (processor.get("chat_template") for processor in stored)
         template = next(filter(None, found), None)
     return template["default"] if isinstance(template, dict) else template

@@ -13,12 +13,12 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
 from common import ranks
 from common.console import say
 from common.errors import UserError, import_extra, require
-from common.models import manifest
+from common.models import commits, manifest
 
 Kind = Literal["causal", "encoder-decoder", "image-text"]
 LOADERS = {
@@ -27,8 +27,6 @@ LOADERS = {
     "image-text": "AutoModelForImageTextToText",
 }
 UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # their kernels are for inference
-# Each hub id is resolved to a commit once, because its branch may move during a run. A resume reuses the commits.
-COMMITS: dict[str, str] = {}
 
 
 @contextmanager
@@ -45,13 +43,6 @@ def loading(what: str) -> Iterator[None]:
         raise UserError(f"Cannot load {what}: {cause} Check the folder or the hub id.") from None
 
 
-def _pin(name: str, revision: str | None = None) -> None:
-    if name not in COMMITS and not Path(name).is_dir():
-        found = find_adapter_config_file(name, revision=revision) or cached_file(name, "config.json", revision=revision)
-        if found:
-            COMMITS[name] = Path(found).parent.name  # the cache has a folder for each commit
-
-
 class Source:
     """A hub id or folder, and all that can be known of it before its weights are loaded."""
 
@@ -59,8 +50,8 @@ class Source:
         self.name, self.trust_remote_code = name, trust_remote_code
         require(Path(name).is_dir() or not name.startswith((".", "/")), f"The model folder {name} does not exist.")
         with loading(f"the model {name}"):
-            _pin(name)
-            found = find_adapter_config_file(name, revision=COMMITS.get(name))
+            self.own_commit = commits.resolve(name)  # None for a folder
+            found = find_adapter_config_file(name, revision=self.own_commit)
             self.adapter = json.loads(Path(found).read_text()) if found else None
             self.exported = manifest.read(Path(found).parent) if found else {}  # what an adapter of ours records
             self.base = self.adapter["base_model_name_or_path"] if self.adapter else name
@@ -69,8 +60,7 @@ class Source:
         fix = "Put it back, or correct base_model_name_or_path in that file."
         require(not what or is_hub_id or Path(str(self.base)).is_dir(), f"Cannot load {what}: it is missing. {fix}")
         with loading(what or f"the model {name}"):
-            _pin(self.base, (self.adapter or {}).get("revision"))
-            self.commit = COMMITS.get(self.base)  # None for a folder
+            self.commit = commits.resolve(self.base, (self.adapter or {}).get("revision"))  # of the base model
             self.config = AutoConfig.from_pretrained(
                 self.base, revision=self.commit, trust_remote_code=trust_remote_code
             )
@@ -82,6 +72,11 @@ class Source:
             self.kind = "image-text"
         self.text_config = self.config if self.kind == "encoder-decoder" else self.config.get_text_config()
         self.quantisation = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+
+    @property
+    def places(self) -> dict[str, str | None]:
+        """The model, and then an adapter's base model, each with its commit."""
+        return {self.name: self.own_commit, self.base: self.commit}
 
     @property
     def quantised(self) -> bool:
@@ -110,7 +105,7 @@ def load_beside(source: Source, kind: Any, **options: Any) -> Any:
     options["trust_remote_code"] = source.trust_remote_code
     if source.adapter:
         with suppress(OSError, ValueError):
-            return kind.from_pretrained(source.name, revision=COMMITS.get(source.name), **options)
+            return kind.from_pretrained(source.name, revision=source.own_commit, **options)
     with loading(f"the tokenizer or processor of {source.name}"):
         return kind.from_pretrained(source.base, revision=source.commit, **options)
 

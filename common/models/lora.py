@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from common.errors import UserError, brief, import_extra, require
-from common.models.loader import COMMITS, Source, loading, require_loaded
+from common.models.loader import Source, loading, require_loaded
 from common.models.settings import ALL_LINEAR
 
 
@@ -34,8 +34,7 @@ def attach(model: PreTrainedModel, source: Source, rank: int, alpha: float | Non
     trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
     if source.adapter:
         with loading(f"the adapter {source.name}"):
-            revision = COMMITS.get(source.name)
-            options: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "revision": revision}
+            options: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "revision": source.own_commit}
             adapted = peft.PeftModel.from_pretrained(model, source.name, **options).eval()
             # Only this second way of loading reports the weights that the file lacks.
             report = adapted.load_adapter(source.name, "default", **options)

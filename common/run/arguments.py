@@ -21,6 +21,7 @@ from common import ranks
 from common.console import say
 from common.errors import UserError, brief, require
 from common.flags import spelled
+from common.models import commits
 from common.run.folder import holds_work
 from common.run.record import (
     CODE_FLAGS,
@@ -31,8 +32,8 @@ from common.run.record import (
     is_code,
     seen_from_here,
     specs,
-    upgraded,
 )
+from common.run.stored import upgraded
 
 # A shell passes "\n" as two characters. LaTeX's commands stay as they are.
 LATEX = "e|eq|eg|i|u|ot|otin|abla|mid|leq|geq|ewline|orm|exists|subseteq|parallel|olimits|onumber"  # after \n
@@ -128,10 +129,12 @@ def parse(flags: Any, words: list[str], from_run: Callable[[Config], Config] | N
         values, run = _from_config(Path(args.config).expanduser(), names)
         args = _parse_over(flags, words, values, args.config)
         REPEATED.update(_still_expected(run, args, named) if run else {})
+        commits.pin(run.get("commits", {}))
     path = Path(getattr(args, "output_dir", None) or "", "config.json").expanduser()
     has_run = getattr(args, "output_dir", None) and path.is_file()
     if has_run and (from_run or (getattr(args, "resume", False) and holds_work(path.parent))):
         config = _read(path)
+        commits.pin(config.get("commits", {}))
         stored = _flags_of_run(from_run(config) if from_run else config, path.parent) if "id" in config else {}
         _require_named_code(stored, named | values.keys(), words)
         values = {name: value for name, value in stored.items() if name in names} | values

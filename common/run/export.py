@@ -197,7 +197,7 @@ def export(
         if ranks.rank() != 0:
             return
         shutil.rmtree(draft, ignore_errors=True)
-        start_files.folder_of(policy.source.base)  # if it has moved, say so before a merge loads it
+        start_files.folder_of(policy.source)  # if it has moved, say so before a merge loads it
         model = _merged(policy, state, torch_dtype) if merging else policy.model
         if is_adapter:
             _save_adapter(policy, state, draft)

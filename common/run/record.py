@@ -18,15 +18,11 @@ from common import parts, ranks
 from common.console import say
 from common.errors import UserError, require
 from common.flags import fixed_flags, spelled
-from common.models.loader import COMMITS
-from common.models.settings import ALL_LINEAR
+from common.models import commits
 from common.policy import Policy
 from common.run import code, files
+from common.run.stored import DATA_VERSION, KEPT_ON_RESUME, Config, DataVerdict, compare_data, upgraded
 
-Config = dict[str, Any]
-
-DATA_VERSION = 3  # raise it when the same files give other prompts, so that older runs still resume
-KEPT_ON_RESUME = {"fingerprints", "commits", "earlier"}
 # The keys of config.json that do not define the experiment.
 NOT_FLAGS = {"script", "id", "started", "directory", "world_size", "versions", "output_dir", "resume", "config"}
 NOT_FLAGS |= {"script_hash", "diverged_at", *KEPT_ON_RESUME}
@@ -67,24 +63,6 @@ def seen_from_here(config: Config) -> Config:
     return moved
 
 
-def upgraded(stored: Config, folder: Path, resumed_by: Config | None = None) -> Config:
-    """The config.json of an earlier release, as this one would have written it."""
-    config = {"holdout": 0} | stored
-    if config.get("loss_type") in ("probability", "log_probability"):  # a run of gpo.py, which always divided
-        config.setdefault("divide_by_length", True)
-    if "value_lr_factor" in config:  # a run of ppo.py
-        config.setdefault("normalize_values", False)
-    if config.get("lora_rank"):
-        config.setdefault("lora_targets", list(ALL_LINEAR))
-    if "directory" not in config and Path(str(config.get("model")), "adapter_config.json").exists():
-        config["lora_alpha"] = None  # it had no effect on an adapter that was continued, and is now refused
-    # A folder without its script may be a fork's run under its parent's name. So decide by the flags.
-    kept_script = (folder / f"{config.get('script')}.py").exists()
-    if resumed_by and not kept_script and stored.keys() - KEPT_ON_RESUME <= resumed_by.keys():
-        config["script"] = resumed_by["script"]
-    return config
-
-
 def model_fingerprints(policy: Policy) -> dict[str, str]:
     """Of the starting weights, and of the files that say how they are run and where a completion stops."""
     files = [policy.source.config_file, policy.source.adapter or {}]
@@ -93,20 +71,22 @@ def model_fingerprints(policy: Policy) -> dict[str, str]:
     return {"model": policy.fingerprint, "model_config": code.digest(text.encode())}
 
 
-def check_fingerprints(run: Config, found: dict[str, str], refused: str, fix: str = "") -> bool:
-    """Refuse other data or another model than a run had. Returns False if its data is too old to be compared."""
-    recorded = run.get("fingerprints", {})
-    differing = [name for name, value in found.items() if recorded.get(name, value) != value]
-    for name in differing:
-        if name != "dataset" or recorded.get("version") == DATA_VERSION:
+def check_fingerprints(
+    run: Config, found: dict[str, str], refused: str, fix: str = "", only_upgraded: bool = False
+) -> DataVerdict:
+    """Refuse other data or another model than a run had. Returns what is known of the data."""
+    data = compare_data(run, found["dataset"], only_upgraded) if "dataset" in found else "same"
+    details = {
+        "dataset": " Its rows, or the prompts made from them, have changed.",
+        "model_config": " Its config or its stop tokens have changed.",
+    }
+    for name, value in found.items():
+        differs = run.get("fingerprints", {}).get(name, value) != value
+        if differs and (name != "dataset" or data == "changed"):
             flag = "model" if name == "model_config" else name
-            details = {
-                "dataset": " Its rows, or the prompts made from them, have changed.",
-                "model_config": " Its config or its stop tokens have changed.",
-            }
             cause = f"--{flag} is not what the run started with ({run.get(flag)}).{details.get(name, '')}"
             raise UserError(f"{refused}: {cause} {fix.format(flag=flag)}".strip())
-    return not differing
+    return data
 
 
 def edited_data(run: Config, dataset: Sequence[str]) -> bool:
@@ -159,8 +139,6 @@ class Record:
         self._found = self._on_disk()
         self._repeated = dict(REPEATED)
         REPEATED.clear()
-        COMMITS.clear()
-        COMMITS.update(self._repeated.get("commits", {}))
 
     def _on_disk(self) -> bytes | None:
         with contextlib.suppress(OSError):
@@ -172,7 +150,7 @@ class Record:
         try:
             self.previous = previous = upgraded(json.loads(self._found or ""), self.folder, self.config)
             self.config |= {"id": previous["id"], "started": datetime.fromisoformat(previous["started"]).isoformat()}
-            COMMITS.update(previous.get("commits", {}))
+            commits.pin(previous.get("commits", {}))
         except (ValueError, KeyError, TypeError):
             raise UserError(f"Cannot resume: {self.folder} has no config.json of a plainrl run.") from None
         if previous.get("script") == self._inner_name and "common" not in previous.get("versions", {}):
@@ -208,20 +186,17 @@ class Record:
             ours = recorded and found in (recorded, self.config["script_hash"])
             require(ours, f"The run would overwrite {path} with a copy of its script. Use another --output-dir.")
 
-    def _accept_new_reading(self, fingerprint: str | None) -> None:
-        """If the data's files and the flags are the same, then another fingerprint comes from an upgrade."""
-        recorded, dataset = self.previous.get("fingerprints", {}), specs(self.config, "dataset")
+    def _only_upgraded(self) -> bool:
+        dataset = specs(self.config, "dataset")
         same_files = {*dataset} <= self.config["versions"].keys() and not edited_data(self.previous, dataset)
-        only_upgraded = same_files and "common" in self.changed_files and self.changed.keys() <= {"steps"}
-        if only_upgraded and fingerprint and recorded.get("dataset", fingerprint) != fingerprint:
-            say("Warning: this release reads the same data differently. The run continues with the current rows.")
-            recorded["dataset"] = fingerprint
+        return same_files and "common" in self.changed_files and self.changed.keys() <= {"steps"}
 
     def identify(self, fingerprints: dict[str, str]) -> None:
         if self.previous:
-            self._accept_new_reading(fingerprints.get("dataset"))
-            # `Run.start` warns of other rows, since the checkpoint has their earlier number.
-            self.other_rows |= not check_fingerprints(self.previous, fingerprints, "Cannot resume")
+            data = check_fingerprints(self.previous, fingerprints, "Cannot resume", only_upgraded=self._only_upgraded())
+            if data == "read differently":
+                say("Warning: this release reads the same data differently. The run continues with the current rows.")
+            self.other_rows |= data == "unknown"  # the warning waits for the checkpoint, which has their earlier number
         else:
             fix = "To use it as it is now, name --{flag} on the command line."
             check_fingerprints(self._repeated, fingerprints, "Cannot repeat the run of --config", fix)

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from common.chat.images import PROCESSOR_FILES
 from common.errors import UserError
-from common.models.loader import COMMITS, Source
+from common.models.loader import Source
 from common.policy import Policy
 
 # The only files that are copied, with the tokenizer's own and the code that these name. The folder may have others.
@@ -44,16 +44,18 @@ def _patterns(policy: Policy) -> list[str]:
 
 def fetch(policy: Policy) -> None:
     """Download the files that loading did not need, such as a licence, so that the export needs no network."""
-    for name in {policy.source.name, policy.source.base} & COMMITS.keys():
-        patterns = [*_patterns(policy), "*.py"]
+    patterns = [*_patterns(policy), "*.py"]
+    for name, commit in policy.source.places.items():
         with suppress(Exception):  # without a network, the cache still has all that loading needed
-            snapshot_download(name, revision=COMMITS[name], allow_patterns=patterns, ignore_patterns="*/*")
+            if commit:
+                snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
 
 
-def folder_of(name: str, config_name: str = "config.json") -> Path:
-    """A folder, or the cached files of a hub id."""
+def folder_of(source: Source, adapter: bool = False) -> Path:
+    """The folder or the cached files of the base model, or of its adapter."""
+    name, config = (source.name, "adapter_config.json") if adapter else (source.base, "config.json")
     try:
-        return Path(cached_file(name, config_name, revision=COMMITS.get(name), local_files_only=True) or "").parent
+        return Path(cached_file(name, config, revision=source.places[name], local_files_only=True) or "").parent
     except (OSError, ValueError):  # transformers takes a missing folder for a hub id, and complains about that
         cause = f"The starting model {name}, whose files the export copies, has been moved or deleted."
         raise UserError(f"{cause} Put it back.") from None
@@ -67,9 +69,9 @@ def _kept_files(folder: Path, patterns: Iterable[str]) -> dict[Path, Path]:
 
 def copy(policy: Policy, folder: Path) -> None:
     source, tokenizer = policy.source, policy.tokenizer
-    kept = _kept_files(folder_of(source.base), _patterns(policy))
+    kept = _kept_files(folder_of(source), _patterns(policy))
     if source.adapter:
-        own = _kept_files(folder_of(source.name, "adapter_config.json"), _patterns(policy))
+        own = _kept_files(folder_of(source, adapter=True), _patterns(policy))
         if Path("tokenizer_config.json") in own:  # these two would override the adapter's own tokenizer
             kept = {name: x for name, x in kept.items() if name.stem not in ("special_tokens_map", "added_tokens")}
         kept |= own
@@ -113,7 +115,7 @@ def add_unused_tensors(model: Any, source: Source, folder: Path) -> None:
     def bare(name: str) -> str:
         return name.removeprefix(f"{model.base_model_prefix}.")
 
-    start = _tensor_files(folder_of(source.base), source.config_file.get("transformers_weights"))
+    start = _tensor_files(folder_of(source), source.config_file.get("transformers_weights"))
     saved = _tensor_files(folder)
     known = {*map(bare, (*saved, *model.state_dict()))}
     unused = [name for name in start if bare(name) not in known]

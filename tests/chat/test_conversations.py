@@ -15,10 +15,12 @@ import grpo
 from benchmark.lib.files import read_jsonl, write_jsonl
 from benchmark.lib.runs import metrics, rollouts, train
 from common import OfflineTask, Tokenizer
-from common.chat.messages import ListText
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode
 from common.errors import UserError
+from common.extras import turns
+from common.extras.agents.calls import enable_calls
+from common.extras.agents.results import ListText
 from common.task import Task
 from examples import lockbox_model
 
@@ -93,11 +95,11 @@ def test_a_null_argument_is_read_back_and_an_endlessly_deep_one_is_text(form, na
     tokenizer, properties = form(name).tokenizer, {"a": {"type": "array", "description": "."}}
     function = {"name": "f", "description": ".", "parameters": {"type": "object", "properties": properties}}
     tools, calls = [{"type": "function", "function": function}], [{"function": {"name": "f", "arguments": {"a": None}}}]
-    tokenizer.enable_calls(tools, {})
+    syntax = enable_calls(tokenizer, tools)
     message = {"role": "assistant", "content": "", "tool_calls": calls}
-    text = tokenizer.template.reply([{"role": "user", "content": "?"}], message, {"tools": tools})
-    assert [call["function"] for call in tokenizer.calls(text, tools)[0]] == [calls[0]["function"]]
-    assert not tokenizer.calls(re.sub("None|null", "[" * 500 + "]" * 500, text), tools)[0]
+    text = turns.reply(tokenizer.template, [{"role": "user", "content": "?"}], message, {"tools": tools})
+    assert [call["function"] for call in syntax(text, tools)[0]] == [calls[0]["function"]]
+    assert not syntax(re.sub("None|null", "[" * 500 + "]" * 500, text), tools)[0]
 
 
 def xml(name, text):
@@ -120,8 +122,8 @@ def xml(name, text):
 def test_calls_as_models_write_them(form, name, reply, arguments):
     tokenizer = form(name).tokenizer
     tools = [transformers.utils.get_json_schema(tool) for tool in (functions.reserve, functions.today)]
-    tokenizer.enable_calls(tools, {})
-    assert [call["function"]["arguments"] for call in tokenizer.calls(reply, tools)[0]] == arguments
+    syntax = enable_calls(tokenizer, tools)
+    assert [call["function"]["arguments"] for call in syntax(reply, tools)[0]] == arguments
 
 
 def test_columns_and_the_flag_reach_the_template(form, tmp_path, capsys):

@@ -12,6 +12,9 @@ from common import Tokenizer
 from common.chat.reasoning import THINK
 from common.episodes import Episode, Prompt
 from common.errors import UserError
+from common.extras.agents.calls import enable_calls, read_turn
+from common.extras.offline.replies import encode_reply
+from common.extras.turns import between_turns
 
 USER = {"role": "user", "content": "Qqq?"}
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "description": "How many."}}, "required": ["n"]}
@@ -28,8 +31,8 @@ def reply(content, **more):
 
 
 class Case:
-    def __init__(self, tokenizer, prompt=(USER,), **options):
-        self.tokenizer, self.options = tokenizer, options
+    def __init__(self, tokenizer, prompt=(USER,), syntax=None, **options):
+        self.tokenizer, self.syntax, self.options = tokenizer, syntax, options
         ids = tokenizer.encode(tokenizer.render(list(prompt), options=options))
         self.episode = Episode(Prompt(ids, list(prompt), options=options))
 
@@ -44,21 +47,21 @@ class Case:
     def say(self, message):
         """Store a reply, and read it back as if it had been sampled."""
         stops = list(self.tokenizer.stop_ids)
-        ids = self.tokenizer.encode_reply(message, True, self.episode)
+        ids = encode_reply(self.tokenizer, message, True, self.episode)
         assert self.tokenizer.stop_ids == stops
-        if message.get("tool_calls") and not self.tokenizer.calls and not set(ids) & set(stops):
+        if message.get("tool_calls") and not self.syntax and not set(ids) & set(stops):
             assert not self.tokenizer.decode(ids[-1:])  # a special token that the config does not declare ends it
         else:
             assert [i for i in ids if i in stops] == ids[-1:]
         self.episode.turn_start = len(self.episode.ids)
         self.episode.extend(ids, chosen=True)
-        self.tokenizer.close_turn(self.episode)
+        self.episode.turns.append(read_turn(self.tokenizer, self.episode, self.syntax))
         assert self.tokenizer.template.thinking.state(self.text().partition("Qqq?")[2]) != "open"
         assert self.text(ids).count("<think>") <= self.text(ids).count("</think>") <= 1
         return self.episode.turns[-1]
 
     def hear(self, message):
-        ids = self.tokenizer.between_turns(self.episode, [message])
+        ids = between_turns(self.tokenizer, self.episode, [message])
         self.episode.extend(ids, chosen=False)
         self.episode.turns.append(message)
         return self.text(ids)
@@ -119,8 +122,7 @@ def a_stored_call(tokenizer):
 
 
 def tools(tokenizer):
-    tokenizer.enable_calls(TOOLS, {})
-    case = Case(tokenizer, tools=TOOLS)
+    case = Case(tokenizer, syntax=enable_calls(tokenizer, TOOLS), tools=TOOLS)
     assert "Open it." in case.text() and case.say(reply("", tool_calls=[CALL]))["tool_calls"] == [CALL]
     between = case.hear(result := {"role": "tool", "name": "valve", "content": "Rrr"})
     ids = {"id": "c0001n000"}, {"tool_call_id": "c0001n000"}

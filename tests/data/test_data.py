@@ -13,11 +13,11 @@ from benchmark.lib.runs import metrics, rollouts, train
 from common.chat.images import open_images
 from common.chat.messages import as_messages
 from common.chat.tokenizer import Tokenizer
-from common.data.columns import Columns
 from common.data.prompts import Order, PromptFormat, load_prompts
 from common.data.readers import read_rows
 from common.errors import UserError
 from common.extras.answers.tasks import arithmetic, sentiment
+from common.extras.formats import ShapedColumns
 from common.extras.offline.groups import load_groups
 from common.extras.offline.scored import EXAMPLES
 from common.models.loader import Source
@@ -268,16 +268,16 @@ def test_a_pair_with_an_unusual_prompt_column_is_refused(load):
 )
 def test_a_template_joins_the_parts_of_a_question(file, template, text, gold):
     (row,) = read_jsonl(f"{INPUTS}/{file}.jsonl")
-    content, found = Columns(row, template, None).read(row)
+    content, found = ShapedColumns(row, template, None).read(row)
     assert content.endswith(text) and found == gold
 
 
 def test_alpaca_sharegpt_and_transcripts():
     (alpaca,) = read_jsonl(INPUTS / "alpaca.jsonl")
     conversation = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4 (plums)"}]
-    assert Columns(alpaca, None, None).read(alpaca) == ("Add the numbers.\n\n3 and 4", "7")
+    assert ShapedColumns(alpaca, None, None).read(alpaca) == ("Add the numbers.\n\n3 and 4", "7")
     for row in {"conversations": conversation}, {"text": "Human: 2+2?\n\nAssistant: 4"}:
-        assert Columns(row, None, None, transcripts=True).read(row) == (ASK, "4")
+        assert ShapedColumns(row, None, None, chat=True).read(row) == (ASK, "4")
 
 
 @pytest.mark.parametrize(
@@ -346,17 +346,6 @@ def test_a_row_of_totals_is_not_trained(load, capsys):
     assert len(load([{"chosen": "it is 4", "rejected": "it is 5"}, {"chosen": "", "rejected": ""}], groups=True)) == 1
 
 
-def test_a_gold_answer_is_refused_only_if_a_reward_needs_it(load, monkeypatch):
-    def refuse(_):
-        raise UserError("no answer")
-
-    monkeypatch.setattr("common.data.columns.gold_answer", refuse)
-    rows = [{"prompt": "2+2?", "answer": {"target": 4}}]
-    assert load(rows) == [(OPENING, "{'target': 4}")]
-    with pytest.raises(UserError, match="line 1: no answer"):
-        load(rows, needs_gold=True)
-
-
 def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):
     row = {"instruction": "2+2?", "input": "", "output": "4", "text": "Below is a task for you. 2+2? ### Response: 4"}
     assert load([row]) == [(OPENING, "4")] and "Warning" not in capsys.readouterr().out
@@ -371,7 +360,7 @@ def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):
     ],
 )
 def test_choices_and_their_gold_answer_agree(row, text, gold):
-    columns = Columns(row, f"Pick:{{{next(iter(row))}}}", None)
+    columns = ShapedColumns(row, f"Pick:{{{next(iter(row))}}}", None)
     columns.study_choices([("line 1", row)])
     assert columns.read(row) == (f"Pick:{text}", gold)
 

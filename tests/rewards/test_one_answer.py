@@ -7,11 +7,12 @@ from support import ROOT
 
 from benchmark.lib.files import read_jsonl
 from benchmark.lib.runs import train
-from common.data.prompts import warn_of_inexact_golds
+from common.data.columns import gold_answer
 from common.episodes import Prompt
 from common.errors import UserError
+from common.extras.answers import check_golds
 from common.extras.answers import rewards as builtin_rewards
-from common.extras.answers.matching import gold_answer, is_correct, is_symbolic, matches_only_as_text
+from common.extras.answers.matching import is_correct, is_symbolic, matches_only_as_text
 
 INPUTS = ROOT / "tests/inputs"
 FORMS = ["@", "The answer is @", "Answer: @", "**Final answer:** @", "\\boxed{@}", "<answer>@</answer>", "#### @"]
@@ -179,7 +180,7 @@ def test_countdown_reads_latex(nums, expression, score):
     ],
 )
 def test_math_verify_is_advised_for_formulas_alone(capsys, gold, warning):
-    warn_of_inexact_golds([Prompt([], gold=gold)])
+    check_golds([Prompt([], gold=gold)], [], ["answer"])
     assert [warning in line for line in capsys.readouterr().out.splitlines()] == ([True] if warning else [])
 
 

@@ -19,7 +19,7 @@ from common.errors import UserCodeError, UserError
 from common.extras.answers import matching as answers
 from common.extras.answers import rewards as builtin_rewards
 from common.rewards.reward_model import RewardModel
-from common.rewards.scoring import Reward, Rewards
+from common.rewards.scoring import Reward, Rewards, load_rewards
 from examples.calculator import calculator
 
 
@@ -175,9 +175,8 @@ def score(model):
     """Score two episodes of three tokens, one with a text prompt and one with messages."""
 
     def run(*functions, weights=None):
-        rewards = Rewards([], [], Tokenizer(model()), max_tokens=16)
-        rewards.rewards = [Reward(f"f{i}", f, weights[i] if weights else 1.0) for i, f in enumerate(functions)]
-        rewards.use_columns(["Level"])
+        each = [Reward(f"f{i}", f, weights[i] if weights else 1.0) for i, f in enumerate(functions)]
+        rewards = Rewards(each, Tokenizer(model()), max_tokens=16, columns=["Level"])
         prompts = [Prompt([0], "ask", {"Level": 1}), Prompt([0], [{"role": "user", "content": "ask"}], {})]
         episodes = [
             Episode(p, ids=[9, 10, 1], chosen=[True] * 3, turns=[{"role": "assistant", "content": "ab"}])
@@ -327,14 +326,13 @@ def test_a_language_model_is_no_reward_model(model):
 
 
 def test_a_failure_within_a_group_is_unscored_and_a_function_may_leave_out_whole_groups(model):
-    rewards = Rewards([], [], Tokenizer(model()), max_tokens=16)
-    rewards.rewards = [
+    functions = [
         Reward("judge", lambda: [-2, None, None, None, None, None], 1.0),
         Reward("format", lambda: [1, 1, 1, 0, None, None], 1.0),
         Reward("metric", lambda: [None, 5, 5, None, 5, 5], 0.0),
     ]
     episodes = [Episode(Prompt([0]), (0, i // 2, i % 2), ids=[9], chosen=[True]) for i in range(6)]
-    rewards.score(episodes)
+    Rewards(functions, Tokenizer(model()), max_tokens=16).score(episodes)
     assert [e.reward for e in episodes] == pytest.approx([-1, math.nan, 1, 0, math.nan, math.nan], nan_ok=True)
     assert episodes[1].token_rewards == [0] and episodes[1].scores["format"] == 1
 
@@ -381,6 +379,6 @@ def test_only_a_base_models_completion_is_joined_to_its_prompt(model, tmp_path, 
         part.save_pretrained(tmp_path)
     own = Tokenizer(model(policy.replace("base", "llama")), chat_template=policy != "base")
     episode = Episode(Prompt([0], "72?"), ids=[9], chosen=[True], turns=talks("c")[0][1:])
-    Rewards([f"model:{tmp_path}"], [], own, max_tokens=9).score([episode])
+    Rewards(load_rewards([f"model:{tmp_path}"], [], own), own, max_tokens=9).score([episode])
     ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
     assert episode.reward == pytest.approx(judge(ids, token_type_ids=torch.tensor([types])).logits.item(), abs=1e-5)

@@ -17,7 +17,7 @@ from common import Tokenizer
 from common.chat import user_code
 from common.episodes import Episode, Prompt
 from common.errors import UserError
-from common.rewards.scoring import Rewards
+from common.rewards.scoring import Rewards, load_rewards
 
 FUNCTIONS = """
 import asyncio, concurrent.futures, fcntl, multiprocessing, os, signal, sys, threading, time
@@ -203,7 +203,8 @@ def test_rewards_see_the_token_limit_that_each_episode_had(light, monkeypatch):
 
 def test_max_tokens_is_the_limit_that_the_sampler_had_or_else_the_flags(model, tmp_path):
     (tmp_path / "limits.py").write_text("def seen(max_tokens):\n    return max_tokens\n")
-    rewards = Rewards([f"{tmp_path}/limits.py:seen"], [], Tokenizer(model()), max_tokens=10)
+    tokenizer = Tokenizer(model())
+    rewards = Rewards(load_rewards([f"{tmp_path}/limits.py:seen"], [], tokenizer), tokenizer, max_tokens=10)
     episodes = [Episode(Prompt([9]), ids=[9], chosen=[True], limit=limit) for limit in (5, 20, 0)]
     rewards.score(episodes)
     assert [episode.reward for episode in episodes] == [5, 20, 10]

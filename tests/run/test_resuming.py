@@ -154,7 +154,7 @@ def test_any_exception_of_a_reward_saves_the_last_step(light, reward):
 
 def test_a_checkpoint_is_written_after_a_quarter_of_an_hour(light, monkeypatch):
     minutes, log = [0], Run.log
-    monkeypatch.setattr("common.run.lifecycle.time", type("Clock", (), {"monotonic": lambda: 60 * minutes[0]}))
+    monkeypatch.setattr("common.run.saving.time", type("Clock", (), {"monotonic": lambda: 60 * minutes[0]}))
     monkeypatch.setattr(Run, "log", lambda *inputs: (log(*inputs), minutes.append(minutes.pop() + 6 * bool(inputs[1]))))
     assert steps_in(train("gpo", **light("gpo", steps=7)) / "checkpoints") == [3, 6, 7]
 

@@ -295,7 +295,7 @@ def test_an_adapter_on_the_output_layer_is_not_bypassed(small, model, tmp_path):
 def test_qlora_trains_an_adapter_over_four_bit_weights(small, monkeypatch, script):
     seen = []
     real = Run.finish
-    monkeypatch.setattr(Run, "finish", lambda run: (seen.extend(run.policy.parameters()), real(run)))
+    monkeypatch.setattr(Run, "finish", lambda run: (seen.extend(run._saver.training.policy.parameters()), real(run)))
     flags = small(script, lora_rank=2, load_in_4bit=True, steps=3)
     rows = metrics(train(script, **flags))
     assert sum(weight.dtype == torch.uint8 for weight in seen) == 14
