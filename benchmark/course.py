@@ -15,10 +15,10 @@ from pathlib import Path
 
 import tyro
 
+from benchmark.lab.store import Results, StoreFlags, origin, publish
 from benchmark.lib.command import launch
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import ROOT, new_scratch
-from benchmark.lib.store import Results, StoreFlags, origin, publish
 from benchmark.lib.sweep import Job, execute
 from common.errors import require
 

@@ -10,15 +10,15 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from benchmark.lib import frontier as report
-from benchmark.lib import pages
+from benchmark.lab import frontier as report
+from benchmark.lab import pages
+from benchmark.lab.experiments import EXPERIMENTS, FRONTIER_RATES, frontier
+from benchmark.lab.reruns import make_missing
+from benchmark.lab.store import Results, publish
 from benchmark.lib.charts import Line, draw
 from benchmark.lib.command import launch
-from benchmark.lib.experiments import EXPERIMENTS, FRONTIER_RATES, frontier
 from benchmark.lib.files import require_free
-from benchmark.lib.reruns import make_missing
 from benchmark.lib.scripts import describe, find
-from benchmark.lib.store import Results, publish
 from common.errors import require
 from common.run.code import digest
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import tyro
 
+from benchmark.lab.experiments import EXPERIMENTS, GYM_MODEL, GYM_TASKS, GYM_UNTRAINED, gym_report, gym_setup
+from benchmark.lab.reruns import literal
+from benchmark.lab.store import markdown
 from benchmark.lib.command import launch
 from benchmark.lib.curves import read_curves
-from benchmark.lib.experiments import EXPERIMENTS, GYM_MODEL, GYM_TASKS, GYM_UNTRAINED, gym_report, gym_setup
 from benchmark.lib.files import ROOT
-from benchmark.lib.reruns import literal
-from benchmark.lib.store import markdown
 from common.errors import require
 
 

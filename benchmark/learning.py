@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import tyro
 
-from benchmark.lib import pages
+from benchmark.lab import pages
+from benchmark.lab.experiments import EXPERIMENTS
+from benchmark.lab.reruns import make_missing
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib.charts import Line, draw, table, write_csv
 from benchmark.lib.command import launch
 from benchmark.lib.curves import Curves, aligned
-from benchmark.lib.experiments import EXPERIMENTS
 from benchmark.lib.files import STORED, require_free
 from benchmark.lib.intervals import TOO_FEW, prediction_interval
-from benchmark.lib.reruns import make_missing
-from benchmark.lib.store import Results, StoreFlags, publish
 from common.errors import require
 
 FALSE_ALARMS = 0.002  # for each arm, so the four scripts together stay below one in a hundred

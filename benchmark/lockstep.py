@@ -15,12 +15,12 @@ from trl.trainer.utils import permute_sequence_dict
 
 import grpo
 from benchmark import trl_peer
+from benchmark.lab.measure import flags
+from benchmark.lab.recipes import write_recipe
+from benchmark.lab.runs import metrics, rollouts, train
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib import tiny, workloads
 from benchmark.lib.files import Row, write_jsonl
-from benchmark.lib.measure import flags
-from benchmark.lib.recipes import write_recipe
-from benchmark.lib.runs import metrics, rollouts, train
-from benchmark.lib.store import Results, StoreFlags, publish
 
 TOLERANCE = 1e-3  # rounding gives less, and every known difference gives more
 UPDATES = 8

@@ -13,9 +13,9 @@ from itertools import product
 import torch
 import tyro
 
+from benchmark.lab.measure import flags, spread
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib.files import ROOT
-from benchmark.lib.measure import flags, spread
-from benchmark.lib.store import Results, StoreFlags, publish
 from common import ranks
 from common.kernels import logprobs
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import tyro
 
-from benchmark.lib import random_model
+from benchmark.lab import random_model
+from benchmark.lab.measure import flags, train
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib.files import ROOT, Row, write_jsonl
-from benchmark.lib.measure import flags, train
-from benchmark.lib.store import Results, StoreFlags, publish
 from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt

@@ -16,10 +16,10 @@ import transformers
 from torch import nn
 
 import grpo
+from benchmark.lab.measure import flags
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib import tiny
 from benchmark.lib.files import ROOT, Row
-from benchmark.lib.measure import flags
-from benchmark.lib.store import Results, StoreFlags, publish
 from common import Tokenizer, launch, ranks
 from common.fast.path import FastPath
 from common.models import loader, lora, patches

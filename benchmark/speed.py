@@ -10,12 +10,12 @@ import torch
 import tyro
 
 from benchmark import logprobs
+from benchmark.lab import random_model
+from benchmark.lab.measure import flags, spread, train
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lab.workloads import MODEL, WORKLOADS, micro_batches, read_gsm8k, teach_calls
-from benchmark.lib import random_model
 from benchmark.lib.command import launch
 from benchmark.lib.files import Row
-from benchmark.lib.measure import flags, spread, train
-from benchmark.lib.store import Results, StoreFlags, publish
 from common.errors import require
 
 

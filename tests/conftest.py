@@ -21,9 +21,9 @@ if not os.environ.get("PLAINRL_ON_GPU"):
 from support import edited, function  # noqa: E402
 
 from benchmark.gpu import rehearsal  # noqa: E402
+from benchmark.lab.recipes import write_recipe  # noqa: E402
 from benchmark.lib import tiny  # noqa: E402
 from benchmark.lib.files import write_jsonl  # noqa: E402
-from benchmark.lib.recipes import write_recipe  # noqa: E402
 from common.fast import attention  # noqa: E402
 from common.kernels import logprobs  # noqa: E402
 from common.kernels.trial import Trial  # noqa: E402

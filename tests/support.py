@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from benchmark.lib import naive
-from benchmark.lib.measure import flags
-from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train
+from benchmark.lab import naive
+from benchmark.lab.measure import flags
+from benchmark.lab.runs import gradient, metrics, rollouts, tensors, train
 from common import Tokenizer
 from common.fast.path import FastPath
 from common.policy import Policy, Settings

@@ -18,10 +18,10 @@ from support import ROOT, SCRIPTS, command, execute, torchrun
 from torch.distributed.run import get_args_parser
 
 from benchmark import check, sweep
+from benchmark.lab.measure import flags as as_flags
+from benchmark.lab.recipes import RECIPES
+from benchmark.lab.runs import metrics, train
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.measure import flags as as_flags
-from benchmark.lib.recipes import RECIPES
-from benchmark.lib.runs import metrics, train
 
 PAGES = {
     path: path.read_text()

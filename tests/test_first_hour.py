@@ -14,7 +14,7 @@ import pytest
 from processes import as_torchrun, fork
 from support import ROOT
 
-from benchmark.lib.experiments import PARITY
+from benchmark.lab.experiments import PARITY
 
 # It logs its arguments, installs nothing, and makes a virtual environment whose Python is a copy of itself.
 FAKE_PYTHON = """#!/bin/sh

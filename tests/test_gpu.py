@@ -13,8 +13,8 @@ from support import ROOT, command, execute, torchrun
 
 from benchmark.gpu import learning
 from benchmark.gpu.__main__ import Args, main
+from benchmark.lab.runs import metrics
 from benchmark.lib.files import STORED, read_jsonl, write_jsonl
-from benchmark.lib.runs import metrics
 from benchmark.lib.workloads import skewed_lengths
 from common.errors import UserError
 

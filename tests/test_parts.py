@@ -9,8 +9,8 @@ import pytest
 from processes import fork, import_from
 from support import ROOT, assert_same_run, command, function
 
+from benchmark.lab.runs import train
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import train
 
 SHAREGPT = [{"conversations": [{"from": "human", "value": "1+1?"}]}]
 

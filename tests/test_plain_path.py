@@ -9,7 +9,7 @@ import torch
 from processes import as_main, fork, import_from, on_ranks
 from support import ROOT, SCRIPTS, assert_same_gradient, command
 
-from benchmark.lib.runs import gradient, rollouts, train
+from benchmark.lab.runs import gradient, rollouts, train
 
 
 @pytest.mark.slow

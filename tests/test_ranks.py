@@ -13,8 +13,9 @@ from torch.distributed.fsdp import fully_shard
 import common
 import grpo
 from benchmark.check import Check
-from benchmark.lib import naive, tiny
-from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train, weights
+from benchmark.lab import naive
+from benchmark.lab.runs import gradient, metrics, rollouts, tensors, train, weights
+from benchmark.lib import tiny
 from common import Meter
 from common.run import checkpoints
 

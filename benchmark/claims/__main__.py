@@ -9,12 +9,12 @@ import tyro
 
 from benchmark.claims.shared.claim import LONGER, LONGER_SEEDS, Runs, experiment, find, names
 from benchmark.claims.shared.verdict import Test, rerun_verdict, verdict
+from benchmark.lab.reruns import make_missing
+from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib.charts import draw, table
 from benchmark.lib.command import launch
 from benchmark.lib.files import STORED
 from benchmark.lib.intervals import with_margin
-from benchmark.lib.reruns import make_missing
-from benchmark.lib.store import Results, StoreFlags, publish
 from common.errors import require
 
 

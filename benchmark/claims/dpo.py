@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmark.claims.optimum import TOY
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, kl, mean
+from benchmark.lab.recipes import write_recipe
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.recipes import write_recipe
 
 BETA, STEPS, PAIRS = 0.5, 80, 128  # in a step
 NARROW = ("aab", "bab")  # one is right for each prompt

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmark.claims.critic import TOY
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, mean
-from benchmark.lib.recipes import write_recipe
+from benchmark.lab.recipes import write_recipe
 
 AGES = (2, 8, 32)
 # A rollout is used twice, so that a clip around the policy at the start of the update can act.

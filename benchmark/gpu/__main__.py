@@ -20,8 +20,8 @@ import torch
 import tyro
 
 from benchmark.gpu import STARTED
+from benchmark.lab.store import machine
 from benchmark.lib.files import ROOT
-from benchmark.lib.store import machine
 from common.console import printable
 from common.run import files
 

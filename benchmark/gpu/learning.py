@@ -14,10 +14,10 @@ from unittest import SkipTest
 
 from benchmark.gpu.scripts import SHAPE
 from benchmark.gpu.stage import REHEARSAL, best_precision
+from benchmark.lab.experiments import SCRIPTS
+from benchmark.lab.runs import metrics, train
 from benchmark.lib import tiny, workloads
-from benchmark.lib.experiments import SCRIPTS
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import metrics, train
 from common.errors import require
 
 

@@ -20,10 +20,11 @@ import transformers
 
 from benchmark.gpu.stage import EXPECT_TRITON, REHEARSAL, as_a_rank, best_precision, skip_without
 from benchmark.gpu.watch import Operations, relative_error
-from benchmark.lib import naive, tiny, tiny_configs, workloads
+from benchmark.lab import naive
+from benchmark.lab.measure import free_port
+from benchmark.lab.runs import gradient, metrics, train, weights
+from benchmark.lib import tiny, tiny_configs, workloads
 from benchmark.lib.files import Row, write_jsonl
-from benchmark.lib.measure import free_port
-from benchmark.lib.runs import gradient, metrics, train, weights
 from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt

@@ -28,9 +28,10 @@ from benchmark.gpu import rehearsal
 from benchmark.gpu.scripts import no_fallback
 from benchmark.gpu.stage import EXPECT_TRITON, REHEARSAL, Check, best_precision
 from benchmark.gpu.watch import Operations
-from benchmark.lib import measure, random_model, workloads
+from benchmark.lab import measure, random_model
+from benchmark.lab.runs import train
+from benchmark.lib import workloads
 from benchmark.lib.files import Row, read_jsonl, write_jsonl
-from benchmark.lib.runs import train
 from common import ranks
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt

@@ -19,10 +19,10 @@ from benchmark.claims import baselines, optimum
 from benchmark.claims.forks import rounded_sampler
 from benchmark.claims.shared import Exact, claim, kl, verdict
 from benchmark.claims.shared.measure import measure_exports
-from benchmark.lib import reruns
+from benchmark.lab import reruns
+from benchmark.lab.runs import gradient, train
+from benchmark.lab.store import Results, markdown
 from benchmark.lib.files import STORED, read_jsonl, write_jsonl
-from benchmark.lib.runs import gradient, train
-from benchmark.lib.store import Results, markdown
 from common.errors import UserError
 
 PAGE = (ROOT / "docs/claims.md").read_text()

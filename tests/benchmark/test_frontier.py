@@ -11,11 +11,11 @@ from scipy.special import rel_entr
 from support import DIGITS
 
 from benchmark import frontier as command
-from benchmark.lib import experiments, frontier
+from benchmark.lab import experiments, frontier
+from benchmark.lab.experiments import KL, REWARD
+from benchmark.lab.optimum import best_of, objective_error, optimum
+from benchmark.lab.recipes import write_recipe
 from benchmark.lib.charts import Line
-from benchmark.lib.experiments import KL, REWARD
-from benchmark.lib.optimum import best_of, objective_error, optimum
-from benchmark.lib.recipes import write_recipe
 from common.errors import UserError
 
 START = np.random.default_rng(0).dirichlet(np.ones(5), size=3)  # [prompts, completions]

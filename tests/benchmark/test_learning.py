@@ -12,10 +12,10 @@ import pytest
 from support import DIGITS, ROOT
 
 from benchmark import learning, lockstep, logprobs, speed, step_profile
-from benchmark.lib import pages, reruns, store
-from benchmark.lib.experiments import EXPERIMENTS, REWARD, SCRIPTS, Experiment
+from benchmark.lab import pages, reruns, store
+from benchmark.lab.experiments import EXPERIMENTS, REWARD, SCRIPTS, Experiment
+from benchmark.lab.store import Results, StoreFlags, markdown
 from benchmark.lib.files import STORED, read_jsonl, write_jsonl
-from benchmark.lib.store import Results, StoreFlags, markdown
 from common.errors import UserError
 from examples import parity as example
 

@@ -14,12 +14,13 @@ from processes import FORKS, as_main
 from support import DIGITS, ROOT, assert_same_gradient
 
 from benchmark import lockstep, trl_peer
-from benchmark.lib import naive, tiny
+from benchmark.lab import naive
+from benchmark.lab.measure import flags
+from benchmark.lab.runs import gradient, metrics, train
+from benchmark.lib import tiny
 from benchmark.lib.arms import read_arms
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.measure import flags
-from benchmark.lib.runs import gradient, metrics, train
 from common.errors import UserError
 
 

@@ -11,12 +11,12 @@ from processes import as_main, fork
 from support import command
 
 from benchmark import plot
+from benchmark.lab.runs import metrics, train
 from benchmark.lib.arms import read_arms
 from benchmark.lib.charts import COLOURS, band
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import write_jsonl
 from benchmark.lib.intervals import margin
-from benchmark.lib.runs import metrics, train
 from common.errors import UserError
 
 

@@ -9,8 +9,8 @@ import pytest
 from support import assert_same_run
 
 from benchmark import sweep
+from benchmark.lab.runs import metrics
 from benchmark.lib.arms import read_arms
-from benchmark.lib.runs import metrics
 from common.errors import UserError
 
 FORK = """import sys

@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 from support import ROOT, SCRIPTS, function
 
 from benchmark import view
+from benchmark.lab.runs import rollouts, train
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import rollouts, train
 from common.errors import UserError
 
 HOSTILE = "</script><!--<script><img src=x onerror=\"document.title='ran'\">/* js */ &amp; \x1b[2J \u202e \ud800"

@@ -12,8 +12,8 @@ import transformers
 from support import ROOT, assert_naive_gradient, function
 
 import grpo
+from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import metrics, rollouts, train
 from common import OfflineTask, Tokenizer
 from common.data.prompts import PromptFormat, load_prompts
 from common.episodes import Episode

@@ -7,9 +7,9 @@ import pytest
 import transformers
 from support import function
 
+from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lib import tiny
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import metrics, rollouts, train
 from common import Tokenizer
 from common.episodes import Episode
 from common.errors import UserError

@@ -7,9 +7,9 @@ import datasets
 import pytest
 from PIL import Image
 
+from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lib import tiny
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import metrics, rollouts, train
 from common.chat.images import open_images
 from common.chat.messages import as_messages
 from common.chat.tokenizer import Tokenizer

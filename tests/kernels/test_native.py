@@ -8,8 +8,8 @@ import torch
 import transformers
 from support import FAST
 
+from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lib import tiny_configs
-from benchmark.lib.runs import metrics, rollouts, train
 from common.episodes import Episode, Prompt
 from common.fast import paged, patches
 from common.fast.cpu import linear, native, panels

@@ -7,7 +7,7 @@ import torch
 from support import assert_naive_gradient, load_policy
 
 from benchmark.gpu import rehearsal
-from benchmark.lib.runs import train
+from benchmark.lab.runs import train
 from common.fast import attention
 from common.kernels import trial
 

@@ -8,8 +8,8 @@ from support import assert_naive_gradient, assert_same_gradient
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config as inductor
 
+from benchmark.lab.runs import gradient, rollouts, train
 from benchmark.lib import tiny
-from benchmark.lib.runs import gradient, rollouts, train
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ import torch
 from processes import on_ranks
 from support import ROOT, assert_naive_gradient
 
-from benchmark.lib import naive
-from benchmark.lib.runs import metrics, train, weights
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, train, weights
 from common.errors import UserError
 
 MODELS = {

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from support import assert_naive_gradient, load_policy
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from benchmark.lib import naive, tiny
-from benchmark.lib.runs import metrics, train, weights
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, train, weights
+from benchmark.lib import tiny
 from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.models import loader

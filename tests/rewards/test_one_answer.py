@@ -5,8 +5,8 @@ import random
 import pytest
 from support import ROOT
 
+from benchmark.lab.runs import train
 from benchmark.lib.files import read_jsonl
-from benchmark.lib.runs import train
 from common.data.columns import gold_answer
 from common.episodes import Prompt
 from common.errors import UserError

@@ -11,8 +11,8 @@ from processes import as_main, fork
 from support import command, function
 
 import rloo
+from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import metrics, rollouts, train
 from common import Tokenizer
 from common.chat import user_code
 from common.episodes import Episode, Prompt

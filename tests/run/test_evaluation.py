@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from support import ONLINE, SCRIPTS, assert_same_run, command, function
 
 import grpo
-from benchmark.lib import naive
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, tensors, train, weights
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import metrics, tensors, train, weights
 from common import Meter, launch
 from common.data.held_out import load_splits
 from common.episodes import Episode, Prompt

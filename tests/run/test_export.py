@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, command, contents, function
 
 from benchmark import view
+from benchmark.lab.runs import metrics, train, weights
 from benchmark.lib import tiny
 from benchmark.lib.files import read_jsonl
-from benchmark.lib.runs import metrics, train, weights
 from common import Tokenizer
 from common.errors import UserError
 from common.models import loader

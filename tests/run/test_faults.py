@@ -18,10 +18,10 @@ import pytest
 from processes import as_main, as_torchrun, die_before_publishing, fork
 from support import ENV, ROOT, assert_same_gradient, assert_same_run, command, function, torchrun
 
+from benchmark.lab.measure import free_port
+from benchmark.lab.runs import gradient, metrics, rollouts, train, weights
 from benchmark.lib import tiny
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.measure import free_port
-from benchmark.lib.runs import gradient, metrics, rollouts, train, weights
 from common import Tokenizer
 from common.errors import UserError
 from common.run import checkpoints, files

@@ -11,8 +11,8 @@ import torch
 from support import ROOT, contents, train_from_words
 
 import ppo
-from benchmark.lib import naive
-from benchmark.lib.runs import metrics, tensors, train, weights
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, tensors, train, weights
 from common.errors import UserError
 from common.run.arguments import parse
 from common.run.checkpoints import FORMAT_VERSION

@@ -11,7 +11,7 @@ from processes import as_main, fork, on_ranks
 from support import ROOT, command
 
 import grpo
-from benchmark.lib.runs import metrics, train
+from benchmark.lab.runs import metrics, train
 from common.run.arguments import parse
 
 ORDINARY = [

@@ -11,8 +11,8 @@ from support import assert_naive_gradient, load_policy
 import ppo
 from benchmark import size
 from benchmark.gpu.__main__ import Args, main, unusable_gpu
+from benchmark.lab.runs import train, weights
 from benchmark.lib import tiny, tiny_configs
-from benchmark.lib.runs import train, weights
 from common import Tokenizer
 from common.episodes import Episode, Prompt
 from common.fast.path import FastPath

@@ -6,8 +6,8 @@ import math
 import pytest
 from support import ONLINE, function
 
+from benchmark.lab.runs import metrics, train
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import metrics, train
 from common import Meter
 from common.episodes import Episode, Prompt
 from common.run.evaluation import over_prompts

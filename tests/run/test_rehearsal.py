@@ -9,8 +9,8 @@ from support import assert_naive_gradient, function, load_policy
 
 from benchmark.gpu import rehearsal, scripts, speed
 from benchmark.gpu.rehearsal import DEVICE
+from benchmark.lab.runs import metrics, train
 from benchmark.lib import tiny
-from benchmark.lib.runs import metrics, train
 from common.errors import UserError
 from common.fast import attention, graphs
 from common.fast.packing import merge

@@ -13,9 +13,9 @@ from support import assert_same_run, contents, function, train_from_words
 
 import grpo
 from benchmark import evaluate
+from benchmark.lab.runs import metrics, train
 from benchmark.lib.arms import read_arms
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import metrics, train
 from common import Run
 from common.errors import UserError
 from common.run.arguments import parse

@@ -15,8 +15,8 @@ from processes import as_main, fork
 from support import ROOT, assert_same_run, command
 
 import grpo
+from benchmark.lab.runs import metrics, tensors, train
 from benchmark.lib.files import read_jsonl
-from benchmark.lib.runs import metrics, tensors, train
 from common import launch, ranks
 from common.errors import UserCodeError
 from common.run.checkpoints import step_folders

@@ -5,7 +5,7 @@ import torch
 from support import function, load_policy
 
 import grpo
-from benchmark.lib.runs import rollouts, train
+from benchmark.lab.runs import rollouts, train
 from common.chat.tokenizer import Tokenizer
 from common.episodes import Episode, Prompt
 from common.errors import UserError

@@ -13,7 +13,7 @@ from torch import nn
 
 import grpo
 from benchmark.gpu.rehearsal import DEVICE
-from benchmark.lib import naive
+from benchmark.lab import naive
 from common.episodes import Episode, Prompt
 from common.errors import UserError
 from common.sampling import sampler

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from benchmark.gpu import rehearsal
 from benchmark.gpu.rehearsal import DEVICE
-from benchmark.lib.runs import metrics, rollouts, train
+from benchmark.lab.runs import metrics, rollouts, train
 from common.episodes import Episode, Prompt
 from common.fast import graphs, paged, runner
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import RecurrentGemmaConfig
 
 import grpo
+from benchmark.lab.runs import rollouts, train
 from benchmark.lib import tiny
-from benchmark.lib.runs import rollouts, train
 from benchmark.lib.tiny_configs import ATTENTION
 from common.episodes import Episode, Prompt
 

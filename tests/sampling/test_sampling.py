@@ -9,8 +9,9 @@ import pytest
 import torch
 from support import function
 
-from benchmark.lib import naive, tiny
-from benchmark.lib.runs import metrics, rollouts, train
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, rollouts, train
+from benchmark.lib import tiny
 from common.sampling.draws import draw
 
 PROBS = torch.tensor([0.05, 0.4, 0.0, 0.1, 0.25, 0.0, 0.2])

@@ -8,9 +8,9 @@ from support import ROOT, assert_same_gradient
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmark.check import Check
+from benchmark.lab.runs import gradient, metrics, train
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.runs import gradient, metrics, train
 from common import OfflineTask, Tokenizer
 from common.errors import UserError
 from common.task import Task

@@ -16,10 +16,11 @@ from support import DIGITS, ROOT, assert_naive_gradient, assert_same_gradient, a
 
 import grpo
 from benchmark.check import Check
-from benchmark.lib import naive, tiny
+from benchmark.lab import naive
+from benchmark.lab.recipes import RECIPES, write_recipe
+from benchmark.lab.runs import gradient, metrics, rollouts, tensors, train, weights
+from benchmark.lib import tiny
 from benchmark.lib.files import write_jsonl
-from benchmark.lib.recipes import RECIPES, write_recipe
-from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train, weights
 from common import Meter, launch
 from common.episodes import Episode
 from common.errors import UserError

@@ -7,8 +7,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit
 from support import FAST, ONLINE, SCRIPTS, assert_naive_gradient, function
 
-from benchmark.lib import naive
-from benchmark.lib.runs import metrics, rollouts, train, weights
+from benchmark.lab import naive
+from benchmark.lab.runs import metrics, rollouts, train, weights
 from common.episodes import Episode
 from common.models import loader
 

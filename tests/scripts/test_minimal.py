@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
 import ppo
-from benchmark.lib.runs import metrics, train
+from benchmark.lab.runs import metrics, train
 from examples import minimal_grpo, minimal_ppo, toy
 
 MINIMAL = {"grpo": minimal_grpo, "ppo": minimal_ppo}

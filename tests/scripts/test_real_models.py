@@ -3,8 +3,8 @@
 import pytest
 from support import assert_same_gradient
 
-from benchmark.lib import naive
-from benchmark.lib.runs import gradient, metrics, rollouts, train
+from benchmark.lab import naive
+from benchmark.lab.runs import gradient, metrics, rollouts, train
 
 pytestmark = pytest.mark.slow
 

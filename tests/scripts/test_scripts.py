@@ -19,9 +19,10 @@ import gpo
 import grpo
 import ppo
 import rloo
-from benchmark.lib import naive, tiny, tiny_configs
+from benchmark.lab import naive
+from benchmark.lab.runs import gradient, metrics, rollouts, tensors, train, weights
+from benchmark.lib import tiny, tiny_configs
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import gradient, metrics, rollouts, tensors, train, weights
 from common.errors import UserError
 from common.run import cli
 from common.run.lifecycle import Run

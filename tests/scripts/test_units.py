@@ -3,8 +3,8 @@
 import pytest
 from support import SCRIPTS, assert_same_gradient, function
 
+from benchmark.lab.runs import gradient, metrics, train
 from benchmark.lib.files import read_jsonl, write_jsonl
-from benchmark.lib.runs import gradient, metrics, train
 
 REWARDS = {"varied": (1, 0), "shifted": (1, 5), "stretched": (100, 5)}
 STEPS = 4

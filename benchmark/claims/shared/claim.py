@@ -11,9 +11,9 @@ from torch import Tensor
 
 from benchmark.claims.shared.toy import Exact, Toy
 from benchmark.claims.shared.verdict import Test
+from benchmark.lab.experiments import SCRIPTS, Experiment
 from benchmark.lib.charts import COLOURS, PALETTE, Line, Panel
 from benchmark.lib.curves import Curves, aligned
-from benchmark.lib.experiments import SCRIPTS, Experiment
 from benchmark.lib.files import Row
 from common.errors import require
 

@@ -168,7 +168,7 @@ GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "1e-5"}
 # For each method, the rate of `frontier-rates` whose objective ends highest.
 FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}
 FRONTIER_METRICS = {REWARD: "Reward", KL: "KL per completion"}
-UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lib/experiments.py:anywhere"
+UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lab/experiments.py:anywhere"
 ENCODER_DECODER = """ppo.py --model google/flan-t5-small --dataset sentiment --prompt 'Continue the review: {prompt} '
     --steps 20 --group-size 4 --learning-rate 1e-4"""
 IMAGES = """grpo.py --model HuggingFaceTB/SmolVLM-256M-Instruct --processor-options '{"do_image_splitting": false}'

@@ -12,9 +12,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from benchmark.lab.runs import rollouts, weights
 from benchmark.lib import tiny
 from benchmark.lib.files import Row, read_jsonl
-from benchmark.lib.runs import rollouts, weights
 
 ROLES = {"assistant": True, "user": False}
 

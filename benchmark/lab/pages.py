@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmark.lib import frontier
+from benchmark.lab import frontier
+from benchmark.lab.experiments import EXPERIMENTS, REWARD, SCRIPTS
+from benchmark.lab.store import Results, publish
 from benchmark.lib.charts import COLOURS, Line, Panel, draw, table
 from benchmark.lib.curves import Curves, aligned
-from benchmark.lib.experiments import EXPERIMENTS, REWARD, SCRIPTS
 from benchmark.lib.files import STORED
 from benchmark.lib.intervals import with_margin
-from benchmark.lib.store import Results, publish
 
 VARIANTS = {"by-length": "divided by length", "as-trl": "no gradient clipping", "short": "short run"}
 # An arm, and the arm to subtract from it.

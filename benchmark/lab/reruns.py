@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from string import Template
 
+from benchmark.lab.experiments import Experiment
+from benchmark.lab.store import Results, origin
 from benchmark.lib.curves import read_curves
-from benchmark.lib.experiments import Experiment
 from benchmark.lib.files import ROOT, Row, journal, new_scratch, require_scratch
-from benchmark.lib.store import Results, origin
 from benchmark.lib.sweep import Job, sweep
 from common.errors import require
 

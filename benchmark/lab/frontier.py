@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchmark.lab.experiments import BETA, KL, REWARD, START_SAMPLES
+from benchmark.lab.optimum import best_of, objective_error, optimum
 from benchmark.lib.charts import Line, Panel
 from benchmark.lib.curves import Curves, aligned
-from benchmark.lib.experiments import BETA, KL, REWARD, START_SAMPLES
 from benchmark.lib.intervals import with_margin
-from benchmark.lib.optimum import best_of, objective_error, optimum
 
 
 def success_rates(start: Line) -> np.ndarray:
