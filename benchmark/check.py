@@ -20,8 +20,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from benchmark.lab.measure import flags
-from benchmark.lib.command import launch
+from benchmark.lib.command import flags, launch
 from benchmark.lib.scripts import describe, find, own_lines
 from benchmark.lib.trials import HELD_OUT, PATIENCE, STEPS, Step, Trial, rows_file, task_flags, trial, write_task
 from common.console import say

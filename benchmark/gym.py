@@ -14,10 +14,9 @@ import tyro
 
 from benchmark.lab.experiments import EXPERIMENTS, GYM_MODEL, GYM_TASKS, GYM_UNTRAINED, gym_report, gym_setup
 from benchmark.lab.reruns import literal
-from benchmark.lab.store import markdown
 from benchmark.lib.command import launch
 from benchmark.lib.curves import read_curves
-from benchmark.lib.files import ROOT
+from benchmark.lib.files import ROOT, markdown
 from common.errors import require
 
 

@@ -15,11 +15,11 @@ from trl.trainer.utils import permute_sequence_dict
 
 import grpo
 from benchmark import trl_peer
-from benchmark.lab.measure import flags
 from benchmark.lab.recipes import write_recipe
 from benchmark.lab.runs import metrics, rollouts, train
 from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib import tiny, workloads
+from benchmark.lib.command import flags
 from benchmark.lib.files import Row, write_jsonl
 
 TOLERANCE = 1e-3  # rounding gives less, and every known difference gives more

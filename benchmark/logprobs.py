@@ -13,8 +13,9 @@ from itertools import product
 import torch
 import tyro
 
-from benchmark.lab.measure import flags, spread
+from benchmark.lab.measure import spread
 from benchmark.lab.store import Results, StoreFlags, publish
+from benchmark.lib.command import flags
 from benchmark.lib.files import ROOT
 from common import ranks
 from common.kernels import logprobs

@@ -8,11 +8,10 @@ from typing import Literal
 
 import tyro
 
-from benchmark.lab.store import markdown
 from benchmark.lib.arms import Arm, read_arms
 from benchmark.lib.command import launch
 from benchmark.lib.curves import aligned
-from benchmark.lib.files import replacing, require_free
+from benchmark.lib.files import markdown, replacing, require_free
 from common.console import printable, say
 from common.errors import brief, require
 from common.run.offline import is_offline

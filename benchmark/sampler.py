@@ -14,8 +14,9 @@ from typing import Any
 import tyro
 
 from benchmark.lab import random_model
-from benchmark.lab.measure import flags, train
+from benchmark.lab.measure import train
 from benchmark.lab.store import Results, StoreFlags, publish
+from benchmark.lib.command import flags
 from benchmark.lib.files import ROOT, Row, write_jsonl
 from common import ranks
 from common.chat.tokenizer import Tokenizer

@@ -16,9 +16,9 @@ import transformers
 from torch import nn
 
 import grpo
-from benchmark.lab.measure import flags
 from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lib import tiny
+from benchmark.lib.command import flags
 from benchmark.lib.files import ROOT, Row
 from common import Tokenizer, launch, ranks
 from common.fast.path import FastPath

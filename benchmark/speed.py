@@ -11,10 +11,10 @@ import tyro
 
 from benchmark import logprobs
 from benchmark.lab import random_model
-from benchmark.lab.measure import flags, spread, train
+from benchmark.lab.measure import spread, train
 from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lab.workloads import MODEL, WORKLOADS, micro_batches, read_gsm8k, teach_calls
-from benchmark.lib.command import launch
+from benchmark.lib.command import flags, launch
 from benchmark.lib.files import Row
 from common.errors import require
 

@@ -16,9 +16,9 @@ import tyro
 from torch.profiler import profile, record_function
 
 import grpo
-from benchmark.lab.measure import flags
 from benchmark.lab.store import Results, StoreFlags, publish
 from benchmark.lab.workloads import MODEL, WORKLOADS
+from benchmark.lib.command import flags
 from benchmark.lib.files import Row, read_jsonl
 from common.errors import require
 from common.fast.cpu import linear, native, panels

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from benchmark.lab import naive
-from benchmark.lab.measure import flags
 from benchmark.lab.runs import gradient, metrics, rollouts, tensors, train
+from benchmark.lib.command import flags
 from common import Tokenizer
 from common.fast.path import FastPath
 from common.policy import Policy, Settings

@@ -18,9 +18,9 @@ from support import ROOT, SCRIPTS, command, execute, torchrun
 from torch.distributed.run import get_args_parser
 
 from benchmark import check, sweep
-from benchmark.lab.measure import flags as as_flags
 from benchmark.lab.recipes import RECIPES
 from benchmark.lab.runs import metrics, train
+from benchmark.lib.command import flags as as_flags
 from benchmark.lib.files import write_jsonl
 
 PAGES = {
@@ -29,6 +29,7 @@ PAGES = {
         ROOT / "README.md",
         ROOT / "CHANGELOG.md",
         ROOT / "benchmark/README.md",
+        ROOT / "benchmark/results/README.md",
         *sorted(ROOT.glob("docs/**/*.md")),
     )
 }
@@ -65,7 +66,6 @@ def test_every_flag_in_the_docs_exists():
     known.add("--shutdown-timeout")  # which torchrun 2.11 lacks, as the page says
     known |= {"--script", "--pass-positions"}  # the TRL peer's
     for path, text in PAGES.items():
-        text = text.partition("<summary>The upgrade")[0]  # a diff, whose lines begin with minus signs
         text = re.sub(r"#SBATCH.*|scancel \S+", "", text)  # Slurm's
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= known, path
 
@@ -141,7 +141,8 @@ def test_a_wheel_runs_from_another_folder(light, tmp_path):
         for root in (tmp_path / "site", ROOT)
     )
     assert installed == own
-    assert not any((tmp_path / "site/benchmark" / name).exists() for name in ("results", "claims", "gpu"))
+    tools = {"__init__", "check", "evaluate", "plot", "sweep", "trl_peer", "view", "lib"}
+    assert {path.stem for path in tmp_path.glob("site/benchmark/*")} - {"__pycache__"} == tools
     installed_only = {"PYTHONPATH": str(tmp_path / "site"), "PYTHONSAFEPATH": "1"}
     flags = light("grpo", steps=1)
     del flags["output_dir"]

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import re
+import tomllib
 
 import pytest
 from support import ROOT, SCRIPTS
@@ -119,3 +120,11 @@ def test_the_online_scripts_derive_their_defaults_alike():
     for name in ("__post_init__", "has_reward", "most_turns", "for_evaluation"):
         members = [vars(module.Args)[name] for module in (grpo, rloo, ppo)]
         assert len({inspect.getsource(getattr(member, "fget", member)) for member in members}) == 1, name
+
+
+def test_the_installed_tools_need_nothing_that_stays_in_the_clone():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    installed = [ROOT / name for name in wheel["only-include"] if name.startswith("benchmark/")]
+    for path in (*(path for path in installed if path.is_file()), *ROOT.glob("benchmark/lib/*.py")):
+        for name in imports(path):
+            assert name[0] != "examples" and (name[0] != "benchmark" or name[1] == "lib"), (path, name)

@@ -30,7 +30,7 @@ from benchmark.gpu.stage import EXPECT_TRITON, REHEARSAL, Check, best_precision
 from benchmark.gpu.watch import Operations
 from benchmark.lab import measure, random_model
 from benchmark.lab.runs import train
-from benchmark.lib import workloads
+from benchmark.lib import command, workloads
 from benchmark.lib.files import Row, read_jsonl, write_jsonl
 from common import ranks
 from common.chat.tokenizer import Tokenizer
@@ -219,7 +219,7 @@ def trl_step(shape: str, folder: Path, figures: dict[str, Any], skewed: bool = F
         raise SkipTest("TRL is not installed")
     if TIMED and (device_bytes() < 2 * STEP_GIB[shape] * GIB or best_precision() != "bfloat16"):
         raise SkipTest(f"TRL's step is set up for bfloat16 and a card of {2 * STEP_GIB[shape]} GiB")
-    words = measure.flags(script="grpo", micro_batch=TRL_MICRO_BATCH, skewed=skewed, **_step_flags(shape, folder))
+    words = command.flags(script="grpo", micro_batch=TRL_MICRO_BATCH, skewed=skewed, **_step_flags(shape, folder))
     figures |= _step_figures(measure.train(["-m", "benchmark.trl_peer", *words])["rows"][-1])
 
 

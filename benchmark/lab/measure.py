@@ -13,18 +13,6 @@ import numpy as np
 from benchmark.lib.files import ROOT, read_jsonl
 
 
-def flags(**values: object) -> list[str]:
-    """Keyword arguments as a command line."""
-    words = []
-    for name, value in values.items():
-        name = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{name}" if value else f"--no-{name}")
-        else:
-            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-    return words
-
-
 def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmark.lib.files import ROOT, STORED, Row, read_jsonl, replacing
+from benchmark.lib.files import ROOT, STORED, Row, markdown, read_jsonl, replacing
 from common.errors import require
 
 
@@ -42,7 +42,6 @@ def machine() -> Row:
 
 def origin(flags: Any) -> Row:
     """All that decides a run. `code` is a hash of the source files, so it sees edits that are not committed."""
-    require(STORED.is_dir(), "Our own benchmarks run from a clone of the repository, and this is an installed copy.")
     patterns = ("*.py", "common/**/*.py", "common/**/*.c", "examples/*.py", "examples/recipes/*", "benchmark/**/*.py")
     source = b"".join(path.read_bytes() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
     return {"flags": flags, "code": hashlib.sha256(source).hexdigest()[:12], "machine": machine()}
@@ -86,10 +85,6 @@ class Results:
         return [run["curves"] for run in runs]
 
 
-def markdown(header: list[str], rows: list[list[Any]]) -> str:
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in (header, ["---"] * len(header), *rows))
-
-
 def publish(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -> None:
     """Print a table. The stored results go between their markers in the docs, and others into their folder."""
     text = markdown(header, rows)
@@ -98,7 +93,7 @@ def publish(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -
         with replacing(folder / f"{name}.md") as path:
             path.write_text(text)
         return
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), STORED / "README.md"):
         before, marker, rest = page.read_text().partition(f"<!-- table: {name} -->\n")
         if marker:
             page.write_text(before + marker + text + rest[rest.index("<!-- end -->") :])

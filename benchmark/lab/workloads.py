@@ -10,7 +10,8 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 
-from benchmark.lab.measure import flags, train
+from benchmark.lab.measure import train
+from benchmark.lib.command import flags
 from benchmark.lib.files import Row, read_jsonl, write_jsonl
 from common.extras.answers.tasks import SENTIMENT_MODEL, sentiment
 from examples import pictures

@@ -1,4 +1,4 @@
-"""From a command's failure to one message."""
+"""Build a command line, and turn a command's failure into one message."""
 
 import sys
 from collections.abc import Callable
@@ -6,6 +6,18 @@ from typing import Any
 
 from common.console import printable
 from common.errors import UserError
+
+
+def flags(**values: object) -> list[str]:
+    """Keyword arguments as a command line."""
+    words = []
+    for name, value in values.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
 
 
 def launch(main: Callable[[Any], None], args: Any) -> None:

@@ -28,6 +28,10 @@ def read_jsonl(path: Path | str) -> list[Row]:
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def markdown(header: list[str], rows: list[list[Any]]) -> str:
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in (header, ["---"] * len(header), *rows))
+
+
 def journal(path: Path) -> Iterator[Row]:
     """The rows of a run's file, if it has one. A run that is still going, or was killed, may have cut the last."""
     if not path.is_file():

@@ -21,11 +21,11 @@ from benchmark.claims.shared import Exact, claim, kl, verdict
 from benchmark.claims.shared.measure import measure_exports
 from benchmark.lab import reruns
 from benchmark.lab.runs import gradient, train
-from benchmark.lab.store import Results, markdown
-from benchmark.lib.files import STORED, read_jsonl, write_jsonl
+from benchmark.lab.store import Results
+from benchmark.lib.files import STORED, markdown, read_jsonl, write_jsonl
 from common.errors import UserError
 
-PAGE = (ROOT / "docs/claims.md").read_text()
+PAGE = (ROOT / "docs/claims.md").read_text() + (STORED / "README.md").read_text()
 NAMES = [name for name in claim.names() if f"\n## {name}\n" in PAGE]
 
 
@@ -133,6 +133,19 @@ def test_the_stored_runs_were_made_by_todays_commands(name):
         for _, script, *words in map(shlex.split, reruns.literal(commands, folder, "arm", 0)):
             if script.endswith(".py") and "/" not in script:  # a recipe is written by the setup
                 tyro.cli(importlib.import_module(script.removesuffix(".py")).Args, args=words)
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES} - {"staleness"}))  # whose own runs are long
+def test_the_longer_runs_differ_only_in_their_steps(name):
+    usual, longer = claim.experiment(name), claim.experiment(name, longer=True)
+    stored, folder = Results(STORED / "claims", f"{name}-longer"), ROOT / f"runs/benchmark/claims/{name}-longer"
+    arms = runner.tested_arms(name)
+    assert bool(arms) == (name != "baselines")
+    for arm, seed in product(arms, longer.seeds):
+        run = stored.stored(f"{arm} {seed}")
+        assert run["flags"] == reruns.literal([*longer.setup, *longer.arms[arm]], folder, arm, seed)
+        pairs = zip(" ".join(usual.arms[arm]).split(), " ".join(longer.arms[arm]).split(), strict=True)
+        assert {int(new) / int(old) for old, new in pairs if old != new} == {3}
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from support import function
 
 import grpo
 from benchmark import evaluate
-from benchmark.lab.measure import flags
 from benchmark.lab.runs import metrics, train
 from benchmark.lib.arms import read_arms
+from benchmark.lib.command import flags
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import read_jsonl, write_jsonl
 from common.errors import UserError

@@ -1,5 +1,8 @@
 """The manual shows the stored runs, a sweep reuses only its own runs, and a rerun is judged fairly."""
 
+import dataclasses
+import importlib
+import json
 import random
 import re
 import shutil
@@ -11,30 +14,40 @@ import processes  # noqa: F401, has the sweep's processes forked from the tests'
 import pytest
 from support import DIGITS, ROOT
 
-from benchmark import learning, lockstep, logprobs, speed, step_profile
+from benchmark import learning, lines, lockstep, logprobs, speed, step_profile
 from benchmark.lab import pages, reruns, store
 from benchmark.lab.experiments import EXPERIMENTS, REWARD, SCRIPTS, Experiment
-from benchmark.lab.store import Results, StoreFlags, markdown
-from benchmark.lib.files import STORED, read_jsonl, write_jsonl
+from benchmark.lab.store import Results, StoreFlags
+from benchmark.lib.files import STORED, markdown, read_jsonl, write_jsonl
 from common.errors import UserError
 from examples import parity as example
 
 
 def test_the_manuals_tables_and_plots_are_those_of_the_stored_runs(monkeypatch):
     tables, plots = {}, []
-    for module in (pages, speed, step_profile, logprobs, lockstep):
+    for module in (pages, speed, step_profile, logprobs, lockstep, lines):
         monkeypatch.setattr(module, "publish", lambda _, name, *table: tables.update({name: markdown(*table)}))
     monkeypatch.setattr(pages, "draw", lambda _, path: plots.append(path))
     pages.write()
-    speed.main(speed.Args(results=STORED, reprint=True, micro_batches=(1,), trainers=("713b063", "plainrl", "trl")))
+    speed.main(speed.Args(results=STORED, reprint=True))
+    lines.main(StoreFlags(results=STORED))
     step_profile.main(step_profile.Args(results=STORED, reprint=True))
     logprobs.main(logprobs.Args(results=STORED, reprint=True))
     lockstep.main(StoreFlags(results=STORED, reprint=True))
-    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), STORED / "README.md"))
     for name, text in tables.items():
         assert manual.count(f"<!-- table: {name} -->\n{text}<!-- end -->") == manual.count(f"table: {name} -->") > 0
     assert set(plots) == set(STORED.glob("*.png")) and all(f"results/{path.name})" in manual for path in plots)
     assert sum(path.stat().st_size for path in STORED.rglob("*.*")) < 4e6
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_stored_command_still_means_the_same_flags(script):
+    """If this fails, rerun the results that the new default alters, and then update defaults.json."""
+    then = json.loads((STORED / "defaults.json").read_text())[script]
+    flags = dataclasses.fields(importlib.import_module(script).Args)
+    today = json.loads(json.dumps({flag.name: flag.default for flag in flags}))
+    assert {name: today.get(name) for name in then} == then
 
 
 def all_rows_by_default(command):

@@ -15,10 +15,10 @@ from support import DIGITS, ROOT, assert_same_gradient
 
 from benchmark import lockstep, trl_peer
 from benchmark.lab import naive
-from benchmark.lab.measure import flags
 from benchmark.lab.runs import gradient, metrics, train
 from benchmark.lib import tiny
 from benchmark.lib.arms import read_arms
+from benchmark.lib.command import flags
 from benchmark.lib.curves import read_curves
 from benchmark.lib.files import write_jsonl
 from common.errors import UserError

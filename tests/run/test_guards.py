@@ -1,7 +1,6 @@
 """A fork that would silently do something else is stopped or warned. An ordinary run is left alone."""
 
 import json
-import runpy
 import sys
 from functools import partial
 from pathlib import Path
@@ -55,9 +54,3 @@ def test_the_config_of_another_scripts_run_names_that_script(tmp_path, monkeypat
     (tmp_path / "config.json").write_text(json.dumps({"id": "0", "script": script, "steps": 7}))
     assert parse(grpo.Args, ["--config", str(tmp_path)]).steps == 7
     assert (f"is from a run of {script}.py" in capsys.readouterr().out) == (script == "mine")
-
-
-@pytest.mark.parametrize("script", ["2/run/replay.py", "3/run/rloo.py"])
-def test_a_copy_of_a_script_from_before_0_2_0_fails_at_its_imports(script):
-    with pytest.raises(ImportError, match="OnlineFlags"):
-        runpy.run_path(str(ROOT / "tests/formats" / script))
