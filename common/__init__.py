@@ -1,7 +1,7 @@
 """The mechanics under the four scripts: data, rewards, models and files. It has no algorithm and no flag.
 
-The core is all that a plain run imports: GRPO on JSONL, with your own reward. To follow a step, read these four.
-docs/step.md walks through one.
+The core is all that GRPO needs for plain JSONL and a reward of your own, which you pass as `--reward file.py:function`.
+To follow a step, read these four files. docs/step.md walks through one.
 
     episodes.py   the records that flow through a step
     task.py       prompts in, rewards out
@@ -16,15 +16,18 @@ The rest of the core supports them. In this list, each imports only from the lin
     chat/  models/  kernels/            text to tokens and back; loading and batches; log-probabilities
     parts.py  flags.py  console.py  episodes.py  ranks.py  interrupts.py  errors.py
 
-These are optional. You can skip or delete each one, and a run that does not ask for it stays the same.
+The other folders are optional: delete one, and a run that does not ask for it stays the same. A script passes fast/ in,
+and parts.py loads each part of extras/ when it is asked for.
 
-    fast/               speed, for all runs without --no-fast-path. A script passes it in
-    extras/agents/      --tools and --env. A new parser of tool calls goes in calls.py
-    extras/answers/     built-in rewards and tasks, and answer checking. A new built-in reward goes in rewards.py
-    extras/formats/     all data but plain JSONL. A new kind of file goes in files.py, and of row in shapes.py
-    extras/offline/     gpo.py's scored completions and demonstrations
-
-The core imports extras/ only in parts.py. Your own reward needs no change here: pass `--reward file.py:function`.
+    fast/               On by default. Without it, a run is only slower.
+    extras/agents/      For --tools, --env, and models with channels, such as gpt-oss.
+                        A new parser of tool calls goes in `SYNTAXES`, in its calls.py.
+    extras/answers/     For a built-in reward or task, a reward that takes `gold_answer`, or a gold cell that needs
+                        parsing, as with #### or a list. A new built-in reward goes in `REWARDS`, in its rewards.py.
+                        A new built-in task goes in its tasks.py, and that task's name in parts.py.
+    extras/formats/     For other files than JSONL, and for rows with instructions, choices or transcripts.
+                        A new kind of file goes in its files.py, and a new shape of row in its shapes.py.
+    extras/offline/     For gpo.py's scored completions and demonstrations. It shares extras/turns.py with agents/.
 
 Scripts and forks may use the files of this folder, `fast.path.FastPath`, and the names below. The rest is private.
 """

@@ -176,10 +176,10 @@ class Columns:
         return content, gold_answer(gold)
 
 
-def columns_class(rows: Sequence[Row]) -> type[Columns]:
-    """The subclass also reads plain rows, so a sign of another shape in any row is enough."""
+def columns_class(rows: Sequence[Row], template: str | None) -> type[Columns]:
+    """The subclass also reads plain rows, so a sign of another shape in any row or the template is enough."""
     names = {name for row in rows for name in row}
     by_name = any(normal(name) in (*CHOICES, "instruction") or ONE_CHOICE.fullmatch(name) for name in names)
-    if by_name or any(SPEAKER.search(repr(row)) for row in rows):
+    if by_name or any(SPEAKER.search(repr(each)) for each in (template, *rows)):
         return parts.formats().ShapedColumns
     return Columns

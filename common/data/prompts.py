@@ -90,7 +90,7 @@ class PromptFormat:
         return rows
 
     def columns(self, rows: Sequence[tuple[str, Row]], optional: bool) -> Columns:
-        kind = columns_class([row for _, row in rows])
+        kind = columns_class([row for _, row in rows], self.prompt)
         return kind(rows[0][1], self.prompt, self.answer_column, self.tokenizer.templated, optional)
 
     def unused(self, rows: Iterable[Row], used: Iterable[str]) -> str:

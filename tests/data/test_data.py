@@ -21,6 +21,7 @@ from common.extras.formats import ShapedColumns
 from common.extras.offline.groups import load_groups
 from common.extras.offline.scored import EXAMPLES
 from common.models.loader import Source
+from common.task import Task
 
 INPUTS = Path(__file__).parent.parent / "inputs"
 ASK = [{"role": "user", "content": "2+2?"}]
@@ -248,9 +249,10 @@ def test_the_templates_end_of_turn_stops_a_base_model(tmp_path):
     assert set(Tokenizer(folder).stop_ids) == {tiny.VOCABULARY["</s>"], tiny.VOCABULARY["<end>"]}
 
 
-def test_gold_answers_that_nothing_will_match_earn_a_warning(load, capsys):
+def test_gold_answers_that_nothing_will_match_earn_a_warning(model, tmp_path, capsys):
     golds = ["first add, then carry. " * 9, "1.234,5", "1,5", "1,234", "5E+03", "Paris"]
-    assert load([{"prompt": f"a{i}", "solution": x} for i, x in enumerate(golds)], needs_gold=True)[4][1] == "5000"
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"a{i}", "solution": x} for i, x in enumerate(golds)])
+    assert Task(Tokenizer(model()), dataset=[rows], reward=["answer"], max_new_tokens=9).train[4].gold == "5000"
     assert "Warning: 3 gold answers" in capsys.readouterr().out
 
 
@@ -346,6 +348,10 @@ def test_a_row_of_totals_is_not_trained(load, capsys):
     assert len(load([{"chosen": "it is 4", "rejected": "it is 5"}, {"chosen": "", "rejected": ""}], groups=True)) == 1
 
 
+def test_a_template_that_writes_a_transcript_gives_messages(load):
+    assert load([{"question": "2+2?"}], prompt="Human: {question}\n\nAssistant:") == [(OPENING, "")]
+
+
 def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):
     row = {"instruction": "2+2?", "input": "", "output": "4", "text": "Below is a task for you. 2+2? ### Response: 4"}
     assert load([row]) == [(OPENING, "4")] and "Warning" not in capsys.readouterr().out
@@ -361,7 +367,7 @@ def test_alpacas_text_column_does_not_leak_its_answer(load, capsys):
 )
 def test_choices_and_their_gold_answer_agree(row, text, gold):
     columns = ShapedColumns(row, f"Pick:{{{next(iter(row))}}}", None)
-    columns.study_choices([("line 1", row)])
+    columns.study([("line 1", row)])
     assert columns.read(row) == (f"Pick:{text}", gold)
 
 

@@ -6,6 +6,7 @@ import json
 import datasets
 import pytest
 
+from common.chat.messages import normal
 from common.data import readers
 from common.errors import UserError
 
@@ -18,7 +19,7 @@ def read(path, content=None, held_out=False):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     rows = readers.read_rows(str(path), {"question", "answer"}, held_out)
-    return [{readers.normal(name): value for name, value in row.items()} for _, row in rows]
+    return [{normal(name): value for name, value in row.items()} for _, row in rows]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -143,6 +144,6 @@ def test_parquet_and_data_sets_with_configs_and_splits(tmp_path, monkeypatch):
     ("name", "message"), [("a.csv.gz", "a row may have at most"), ("a.json.gz", "Save it as JSONL")]
 )
 def test_an_endless_line_is_refused_before_it_is_read_to_its_end(tmp_path, monkeypatch, name, message):
-    monkeypatch.setattr(readers, "MAX_JSON_CHARS", 2**25)
+    monkeypatch.setattr("common.extras.formats.files.MAX_JSON_CHARS", 2**25)
     with pytest.raises(UserError, match=message):  # a reader that got to the end would complain of the garbage there
         read(tmp_path / name, gzip.compress(b"x" * 2**20) * 64 + b"garbage")

@@ -79,7 +79,7 @@ class BuiltinTask:
         return ((f"{self.rows.__name__}, row {n}", row) for n, row in enumerate(self.rows(held_out), 1))
 
 
-TASKS = {
+TASKS = {  # common/parts.py lists these names too
     "arithmetic": BuiltinTask(arithmetic, "finished_answer", 16),
     "sentiment": BuiltinTask(sentiment, f"model:{SENTIMENT_MODEL}:POSITIVE", 20),
 }

@@ -1,4 +1,4 @@
-"""Read rows from tables, JSON, text, Parquet and hub data sets. A new kind of file goes in `read_rows`."""
+"""Read rows from tables, JSON, text, Parquet and hub data sets. A new kind goes in `SUFFIXES` and `read_rows`."""
 
 import csv
 import json
