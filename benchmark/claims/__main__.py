@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import tyro
 
 from benchmark.claims.shared.claim import LONGER, LONGER_SEEDS, Runs, experiment, find, names
@@ -59,9 +60,20 @@ def longer_tests(folder: Path, name: str) -> Sequence[Test]:
     return find(name).tests(Runs(usual.curves | {arm: results.curves(arm, seeds) for arm in tested_arms(name)}))
 
 
+def is_unaffected(usual: Test, longer: Test) -> bool:
+    """Some tests read only exact arms, or the start of a run."""
+    return np.array_equal(longer.values, usual.values[:LONGER_SEEDS])
+
+
 def changes(usual: Test, longer: Test) -> bool:
     """Whether the mean has crossed the bound. So few seeds seldom give a verdict of their own."""
-    return usual.passes(usual.values.mean()) != longer.passes(longer.values.mean())
+    return not is_unaffected(usual, longer) and usual.passes(usual.values.mean()) != longer.passes(longer.values.mean())
+
+
+def longer_figure(usual: Test, longer: Test) -> str:
+    if is_unaffected(usual, longer):
+        return "the same"
+    return figure(longer) + (", **changes**" if changes(usual, longer) else "")
 
 
 def figure(test: Test) -> str:
@@ -87,7 +99,7 @@ def report(args: Args, name: str, runs: Runs, stored: Runs | None) -> bool:
     if longer := longer_tests(folder, name):
         header.append(f"{LONGER}× the steps")
         for row, usual, test in zip(rows, tests, longer, strict=True):
-            row.append(figure(test) + (", **changes**" if changes(usual, test) else ""))
+            row.append(longer_figure(usual, test))
     publish(folder, f"claim-{name}", header, rows)
     print(f"The figure is {folder / 'claims' / name}.png")
     return agree
@@ -99,8 +111,8 @@ def check_longer(args: Args, name: str) -> None:
         results = Results(args.results / "claims", f"{name}-longer")
         make_missing(commands, arms, commands.seeds, results, scratch(args, f"{name}-longer"), args.workers)
     pairs = zip(claim.tests(stored_runs(name) or Runs({})), longer_tests(args.results, name), strict=False)
-    rows = [[a.what, f"{a.side} {a.bound:g}", figure(a), figure(b), "yes" if changes(a, b) else "no"] for a, b in pairs]
-    header = ["Test", "The claim needs", "Stored", f"{LONGER}× the steps", "Changes"]
+    rows = [[a.what, f"{a.side} {a.bound:g}", figure(a), longer_figure(a, b)] for a, b in pairs]
+    header = ["Test", "The claim needs", "Stored", f"{LONGER}× the steps"]
     publish(args.results, f"claim-{name}-longer", header, rows)
 
 
