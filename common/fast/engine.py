@@ -80,13 +80,6 @@ class Engine(Sampler):
     @contextmanager
     def current_weights(self) -> Iterator[None]:
         with super().current_weights():
-            if is_changed(self.model):
-                self._say_once("Warning: the fast sampler skips hooks on the whole model. Pass --no-fast-path.")
-            if self.model.config._experts_implementation == "auto":
-                # Otherwise, during a capture before Hopper, transformers copies the experts for each token.
-                self.model.set_experts_implementation("grouped_mm")
-            if self.on_cuda:
-                self._speed_up()
             try:
                 yield
             finally:
@@ -94,14 +87,23 @@ class Engine(Sampler):
         if ranks.device().type == "cuda":  # otherwise training's tensors would be allocated in the cache's large blocks
             torch.cuda.empty_cache()
 
-    def _speed_up(self) -> None:
-        """These speed-ups would skip a fork's hooks: a graph replays no Python, and the others bypass modules."""
+    def _prepare_copy(self) -> None:
+        if is_changed(self.model):
+            self._say_once("Warning: the fast sampler skips hooks on the whole model. Pass --no-fast-path.")
+        if self.model.config._experts_implementation == "auto":
+            # Otherwise, during a capture before Hopper, transformers copies the experts for each token.
+            self.model.set_experts_implementation("grouped_mm")
+        # The speed-ups below would skip a fork's hooks: a graph replays no Python, and the others bypass modules.
         if any(map(is_changed, patches.trunk(self.model).modules())):
             if self.graphs.passing:
                 self.graphs.fail("the model has hooks, which a graph would not run")
             return
-        patches.fuse_for_sampling(self.model, self.kernels)
-        # An adapter would add 50% more kernel launches, so merge it into copies of the base weights.
+        if self.on_cuda:
+            patches.fuse_for_sampling(self.model, self.kernels)
+        self._merge_adapter()
+
+    def _merge_adapter(self) -> None:
+        """An adapter would add 50% more operations for each token, so it is merged into copies of the base weights."""
         # Outside the layers a weight may be tied, and a 4-bit one cannot change.
         adapted: list[Any] = [layer for layer in decoder_layers(self.model).modules() if hasattr(layer, "lora_A")]
         adapted = [x for x in adapted if type(x).__name__ == "Linear" and not (x.lora_variant or x.disable_adapters)]

@@ -61,13 +61,17 @@ class Sampler:
         try:
             with torch.no_grad():
                 self._copy = patches.with_other_weights(self.source, whole)
-                packed = fast_path.packed_weights(self._copy) if fast_path else nullcontext()
-                with packed, torch.inference_mode():
-                    yield
+                with torch.inference_mode():
+                    self._prepare_copy()
+                    with fast_path.packed_weights(self._copy) if fast_path else nullcontext():
+                        yield
         finally:
             if self._copy is not outer:
                 patches.release(self.model)
             self._copy = outer
+
+    def _prepare_copy(self) -> None:
+        """The fast sampler changes its copy here."""
 
     def decode(self, episodes: Sequence[Episode], new_tokens: int, max_rows: int) -> Iterator[Step]:
         """The steps of sampling. After each, append a token to every live episode, and set its `finished`.
