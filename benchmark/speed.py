@@ -25,7 +25,7 @@ class Args(StoreFlags):
     model: str = MODEL  # hub id, folder, or random:qwen2.5-0.5b for that shape with no download
     workloads: tuple[str, ...] = tuple(WORKLOADS)
     prompts_per_step: tuple[int, ...] = ()  # the sizes to time; by default each workload's own two
-    steps: int = 1  # timed steps in a run; on a GPU they follow one that compiles
+    steps: int = 1  # timed steps in a run; they follow one that allocates and compiles
     repeats: int = 1  # runs, each with its own rows and seed
     micro_batches: tuple[int, ...] = ()  # sizes to try for TRL; by default each workload's own
 
@@ -44,8 +44,7 @@ def prepared(model: str, gsm8k: str, tools: bool) -> tuple[str, tempfile.Tempora
 def measure(args: Args, name: str, trainer: str, settings: Row) -> Row:
     """The completion tokens and the seconds of the timed steps, and the process's peak memory."""
     workload, evaluation = WORKLOADS[name], name == "evaluation"
-    untimed = int(torch.cuda.is_available() and not evaluation)
-    steps = 1 if evaluation else settings["steps"] + untimed
+    untimed, steps = (0, 1) if evaluation else (1, settings["steps"] + 1)
     rows = steps * settings["prompts_per_step"]
     with tempfile.TemporaryDirectory() as folder:
         dataset = workload.write_rows(args.gsm8k, rows, settings["seed"], Path(folder))
