@@ -62,7 +62,7 @@ def panels(runs: Runs) -> list[Panel]:
 CLAIM = Claim(
     number=11,
     says="Stale samples need a correction: the clipped ratio helps, and an importance weight helps more",
-    advice="None: these runs are too short to rank the corrections",
+    advice="Tune the learning rate first. These runs do not rank the corrections",
     toy=TOY,
     prepare=prepare,
     arms=ARMS,
