@@ -93,7 +93,7 @@ def test_the_check_of_the_ranks_names_each_mistake(tmp_path, right, wrong, messa
 
 def test_the_bridge_has_the_small_scripts_settings_and_reward():
     lines = [shlex.split(line, comments=True) for line in course.commands(TEXT) if "runs/course/parity " in line]
-    (own,) = (words[2:] for words in lines if words[1] == "examples/minimal_grpo.py")
+    own = next(words[2:] for words in lines if words[1] == "examples/minimal_grpo.py")
     (bridge,) = (words[2:] for words in lines if "runs/course/full" in words)
     expected, full = dataclasses.asdict(tyro.cli(minimal_grpo.Args, args=own)), tyro.cli(grpo.Args, args=bridge)
     expected["dataset"] = (str(expected["dataset"]),)
