@@ -22,14 +22,17 @@ and parts.py loads each part of extras/ when it is asked for.
     fast/               On by default. Without it, a run is only slower.
     extras/agents/      For --tools, --env, and models with channels, such as gpt-oss.
                         A new parser of tool calls goes in `SYNTAXES`, in its calls.py.
-    extras/answers/     For a built-in reward or task, a reward that takes `gold_answer`, or a gold cell that needs
-                        parsing, as with #### or a list. A new built-in reward goes in `REWARDS`, in its rewards.py.
-                        A new built-in task goes in its tasks.py, and that task's name in parts.py.
-    extras/formats/     For other files than JSONL, and for rows with instructions, choices or transcripts.
-                        A new kind of file goes in its files.py, and a new shape of row in its shapes.py.
+    extras/answers/     For a built-in reward or task, and a reward that takes `gold_answer`. Also, under any reward,
+                        for a gold cell that may need parsing, such as a list or a text with ####.
+                        A new built-in reward goes in `REWARDS`, in its rewards.py.
+                        A new built-in task goes in `TASKS`, in its tasks.py, and the task's name in parts.py.
+    extras/formats/     For other files than JSONL, and for rows that look like instructions, choices or transcripts.
+                        A new kind of file goes in its files.py. A new shape of row goes in its shapes.py, and the
+                        sign by which to know it in `columns_class`, in data/columns.py.
     extras/offline/     For gpo.py's scored completions and demonstrations. It shares extras/turns.py with agents/.
 
-Scripts and forks may use the files of this folder, `fast.path.FastPath`, and the names below. The rest is private.
+Scripts and forks may use the four files above, flags.py, console.py, errors.py, `fast.path.FastPath`, and the names
+below. The rest is private.
 """
 
 # ruff: noqa: F401
