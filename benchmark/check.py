@@ -21,7 +21,7 @@ import transformers
 from torch import Tensor
 
 from benchmark.lib.command import flags, launch
-from benchmark.lib.scripts import describe, find, own_lines
+from benchmark.lib.scripts import describe, find, own_files, own_lines
 from benchmark.lib.trials import HELD_OUT, PATIENCE, STEPS, Step, Trial, rows_file, task_flags, trial, write_task
 from common.console import say
 from common.errors import require
@@ -60,7 +60,7 @@ CAUSES = {
 PARSER = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
 PARSER.add_argument("script", help="your fork, followed by its flags")
 PARSER.add_argument("--same-as", metavar="SCRIPT", help="also check that these flags make it equal to this script")
-PARSER.add_argument("--only", nargs="+", choices=CAUSES, default=[], help="check only these properties")
+PARSER.add_argument("--only", nargs="+", choices=CAUSES, default=[], help="check only these properties, and finite")
 
 
 class Failure(Exception):
@@ -109,7 +109,7 @@ class Check:
         self.folders = (folder / f"run-{number}" for number in count())
         self.own = describe(self.script, [*words, *flags(output_dir=next(self.folders))])
         self.failed: dict[str, str] = {}  # what was seen of each property that failed
-        self.lines_run: set[int] = set()
+        self.lines_run: set[tuple[str, int]] = set()
         write_task(folder)
 
     def replaced(self) -> list[str]:
@@ -120,8 +120,13 @@ class Check:
             if [*known_to(self.words, [name])] and value != self.own.flags[name]
         ]
 
-    def untried(self) -> dict[int, str]:
-        return {number: line for number, line in own_lines(self.script).items() if number not in self.lines_run}
+    def untried(self) -> list[str]:
+        return [
+            f"{Path(file).name}:{number}  {line.strip()}"
+            for file in own_files(self.script)
+            for number, line in own_lines(file).items()
+            if (file, number) not in self.lines_run
+        ]
 
     def steps(self, words: list[str], **options: Any) -> Steps:
         return self.run(words, **options).steps
@@ -167,8 +172,7 @@ class Check:
 
     def evaluates(self) -> None:
         found = self.run(self.command(eval_dataset=self.folder / f"held-out-{rows_file(self.own.flags)}", eval_every=1))
-        # Fine-tuning has no completions to describe, so its evaluation has only a loss.
-        for step in range(STEPS + 1) if "reward" in self.own.flags else found.evaluated:
+        for step in range(STEPS + 1):
             if (scored := found.evaluated.get(step, 0)) != HELD_OUT:
                 raise Failure(f"The evaluation at step {step} scored {scored} of the {HELD_OUT} held-out prompts.")
         compare(found.steps, self.baseline)
@@ -233,11 +237,12 @@ def main(args: argparse.Namespace) -> None:
         say(f"Checking {args.script}, with a tiny model and the check's own data, reward and sizes.")
         if replaced := check.replaced():
             say(f"It replaces your {', '.join(replaced)}.")
-        if check.failures(*args.only):
+        # Without a finite gradient no update is made, and any two runs would be the same.
+        if check.failures(*(["finite", *args.only] if args.only else [])):
             raise SystemExit(1)
         if untried := check.untried():
             say("NOT TRIED: these lines of yours never ran. Pass flags that reach them within four steps.")
-            say("\n".join(f"{number:6}  {line}" for number, line in untried.items()))
+            say(indent("\n".join(untried), " " * 6))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from benchmark.lib.files import Row
 from benchmark.lib.processes import as_main, fork
 from common import Run
 from common.errors import UserError, require
-from common.run.code import digest
+from common.run.code import digest, local_modules
 
 FOUR = ("grpo.py", "rloo.py", "ppo.py", "gpo.py")
 
@@ -67,6 +67,12 @@ def describe(script: str, words: list[str]) -> Description:
         cause = (ended.stdout + ended.stderr).strip()[-2000:] or "It made no `Run`, as the four scripts do."
         raise UserError(f"{script} does not start with these flags:\n{cause}")
     return Description(*ended.value)
+
+
+def own_files(script: str) -> list[str]:
+    """The script, and the modules beside or below it that it imports, under the names that Python gives them."""
+    path = Path(script).resolve()
+    return [script, *(str(file) for name, file in local_modules(path).items() if file == path.parent / name)]
 
 
 def own_lines(script: str) -> dict[int, str]:

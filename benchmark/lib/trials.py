@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from benchmark.lib import tiny
 from benchmark.lib.files import Row, write_jsonl
 from benchmark.lib.processes import Ended, as_main, fork
-from benchmark.lib.scripts import skippers
-from common import Meter, Run, ranks
+from benchmark.lib.scripts import own_files, skippers
+from common import Batch, Meter, Run, ranks
+from common.episodes import Episode
+from common.policy import Policy
 
 STEPS, LONGEST, HELD_OUT = 4, 12, 17
 PATIENCE = 120  # seconds for a run, which takes about two
@@ -99,7 +102,7 @@ class Step:
 class Trial:
     steps: dict[int, Step] = field(default_factory=dict)  # those that were finished, by their numbers
     evaluated: dict[int, int] = field(default_factory=dict)  # for each evaluation's step, its different prompts
-    lines: set[int] = field(default_factory=set)  # of the script, those that ran
+    lines: set[tuple[str, int]] = field(default_factory=set)  # the file and number of the user's lines that ran
 
 
 class Recorder:
@@ -108,6 +111,7 @@ class Recorder:
     def __init__(self, stop_after: int | None, skip_zeros: bool) -> None:
         self.stop_after, self.skip_zeros = stop_after, skip_zeros
         self.trial, self.current = Trial(), Step()
+        self.read: set[str] = set()  # the held-out prompts that a model has read since the last log
 
     def flat(self, optimizer: torch.optim.Optimizer, gradients: bool) -> Tensor:
         parts = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -123,21 +127,26 @@ class Recorder:
         self.current.updates[-1] += self.flat(optimizer, gradients=False)
 
     def trace(self, frame: FrameType, *_: Any) -> Any:
-        self.trial.lines.add(frame.f_lineno)
+        self.trial.lines.add((frame.f_code.co_filename, frame.f_lineno))
         return self.trace
 
     def run(self, words: list[str]) -> Trial:
-        start, log, stop_if_asked = Run.__init__, Run.log, Run.stop_if_asked
+        start, log, stop_if_asked, batches = Run.__init__, Run.log, Run.stop_if_asked, Policy.micro_batches
 
         def starting(run: Run, script_file: str, *rest: Any, **named: Any) -> None:
             for scope in [] if self.skip_zeros else skippers(script_file):
                 scope["SKIP_ZERO_ADVANTAGE"] = False
             start(run, script_file, *rest, **named)
 
+        def reading(policy: Policy, episodes: Sequence[Episode], *rest: Any, **named: Any) -> list[Batch]:
+            self.read |= {episode.prompt.id for episode in episodes if episode.prompt.held_out}
+            return batches(policy, episodes, *rest, **named)
+
         def logging(run: Run, step: int, meter: Meter) -> None:
             log(run, step, meter)
-            if meter.held_out:
-                self.trial.evaluated[step] = len({episode.prompt.id for episode in meter.held_out})
+            # Fine-tuning has no completions to describe, so what counts there is what the model has read.
+            if scored := {episode.prompt.id for episode in meter.held_out} or self.read:
+                self.trial.evaluated[step], self.read = len(scored), set()
             skipped = bool(meter.result().get("skipped_updates"))
             if step and (meter.episodes or self.current.gradients or skipped):
                 self.current.completions, self.current.skipped = [episode.ids for episode in meter.episodes], skipped
@@ -151,9 +160,12 @@ class Recorder:
         torch.set_num_threads(1)
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
-        with patch.multiple(Run, __init__=starting, log=logging, stop_if_asked=stopping):
-            script = words[0]
-            sys.settrace(lambda frame, *_: self.trace if frame.f_code.co_filename == script else None)
+        with (
+            patch.multiple(Run, __init__=starting, log=logging, stop_if_asked=stopping),
+            patch.object(Policy, "micro_batches", reading),
+        ):
+            files = own_files(words[0])
+            sys.settrace(lambda frame, *_: self.trace if frame.f_code.co_filename in files else None)
             try:
                 as_main(words)
             except SystemExit as stop:

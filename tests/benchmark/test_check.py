@@ -155,12 +155,31 @@ def test_an_evaluation_that_misses_a_new_argument_fails(tmp_path):
 
 def test_it_names_the_lines_that_never_ran_and_the_flags_that_it_replaced(tmp_path, capsys):
     unused = before("SKIP_ZERO_ADVANTAGE = True\n", "def my_loss(logp):", '    """Unused."""', "    return -logp")
-    checker(tmp_path, unused + "@@\n" + before(BEGUN, "if step > 50:", "    prompts = prompts[:1]"))
+    late = before(BEGUN, "import warm_up", "warm_up.scale(step)", "if step > 50:", "    prompts = prompts[:1]")
+    (tmp_path / "warm_up.py").write_text("def scale(step):\n    if step > 50:\n        return 1\n    return 0\n")
+    checker(tmp_path, unused + "@@\n" + late)
     words = ["--steps=900", "--epochs", "2", "--no-fast-path", "--parallel", "ddp", "--reward", "answer"]
     main(Namespace(script=f"{tmp_path}/mine.py", flags=words, same_as=None, only=["finite"]))
     printed, _, untried = capsys.readouterr().out.partition("NOT TRIED")
     assert "replaces your --reward, --steps, --fast-path." in printed and printed.count("ok    ") == 1
-    assert [line.split(maxsplit=1)[1] for line in untried.splitlines()[1:]] == ["prompts = prompts[:1]", "return -logp"]
+    assert [line.split(maxsplit=1)[1] for line in untried.splitlines()[1:-1]] == [
+        "prompts = prompts[:1]",
+        "return -logp",
+    ]
+    assert untried.split()[-3:] == ["warm_up.py:3", "return", "1"]
+
+
+def test_a_property_alone_does_not_pass_without_a_finite_gradient(tmp_path, capsys):
+    checker(tmp_path, MISTAKES["a std of 0"][0])
+    with pytest.raises(SystemExit, match="1"):
+        main(Namespace(script=f"{tmp_path}/mine.py", flags=[], same_as=None, only=["micro-batches"]))
+    assert "ok    " not in capsys.readouterr().out
+
+
+def test_fine_tuning_must_also_evaluate_every_prompt(tmp_path):
+    (tmp_path / "mine.py").write_text(edited("gpo", "").replace("for i in numbers]", "for i in numbers[:3]]"))
+    failures = Check(str(tmp_path / "mine.py"), ["--loss-type", "sft"], tmp_path).failures("evaluation")
+    assert "scored 3 of the 17" in failures["evaluation"]
 
 
 @pytest.mark.parametrize("command", ["ppo.py", "gpo.py --loss-type sft"])
