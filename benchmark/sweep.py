@@ -75,9 +75,9 @@ def plan(args: argparse.Namespace) -> list[Job]:
     for script, setting in product(map(find, args.scripts), product(*grid)):
         words = [script, *args.flags, *(word for flag, value in setting for word in as_words(flag, value))]
         label = "_".join([Path(script).stem, *(f"{flag}={value[-30:]}" for flag, value in setting)])
-        arms[identity(*words)] = re.sub(r"[^\w.=+-]", "-", label)[:200], words
+        arms[Path(script).stem, identity(*words)] = re.sub(r"[^\w.=+-]", "-", label)[:200], words
     jobs = []
-    for seed, (unique, (name, words)) in product(dict.fromkeys(args.seeds), arms.items()):
+    for seed, ((_, unique), (name, words)) in product(dict.fromkeys(args.seeds), arms.items()):
         folder = args.output_dir / f"{name}_{unique}_seed={seed}"
         command = shlex.join([*launcher, *words, "--seed", str(seed), "--output-dir", str(folder), "--resume"])
         jobs.append(Job(folder.name, [command], folder, threads, before=partial(require_unchanged, words, unique)))

@@ -11,6 +11,7 @@ from support import assert_same_run
 from benchmark import sweep
 from benchmark.lab.runs import metrics
 from benchmark.lib.arms import read_arms
+from benchmark.lib.scripts import find
 from common.errors import UserError
 
 FORK = """import sys
@@ -60,6 +61,11 @@ def test_scripts_times_values_times_seeds(run):
     assert not notes and [sorted(arm.seeds) for arm in arms] == [[4, 5]] * 4
     in_order = [f"{x} mask_truncated={y}" for x in ("mine", "grpo") for y in (True, False)]
     assert [arm.label for arm in arms] == in_order  # so the plot's baseline is the first script that was named
+
+
+def test_a_fork_that_is_still_an_exact_copy_does_not_replace_its_parent(run):
+    shutil.copy(find("grpo.py"), "same.py")
+    assert [folder.name.partition("_")[0] for folder in run("grpo.py same.py --seeds 0")] == ["grpo", "same"]
 
 
 def test_any_change_makes_a_new_run_and_deletes_none(run, tmp_path):
