@@ -1,5 +1,6 @@
 """A plot and tables of any runs: `python -m benchmark.plot runs/*`. Runs that differ only in the seed are one arm."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -46,9 +47,16 @@ def as_text(label: str) -> str:
     return "`" + " ".join(printable(label).split()).replace("`", "'").replace("|", "\\|") + "`"
 
 
+def initials(flag: str) -> str:
+    return "".join(word[0] for word in flag.split("_"))
+
+
 def short_labels(arms: Sequence[Arm]) -> list[str]:
-    """Arms that then look alike are numbered."""
-    short = [textwrap.shorten(arm.label, LONGEST_LABEL, placeholder=" …") for arm in arms]
+    """If a label is too long, flags become initials, as in lr=1e-05. Arms that then look alike are numbered."""
+    short = [arm.label for arm in arms]
+    if max(map(len, short)) > LONGEST_LABEL:
+        short = [re.sub(r"\b[a-z]+(_[a-z]+)+(?==)", lambda flag: initials(flag[0]), label) for label in short]
+    short = [textwrap.shorten(label, LONGEST_LABEL, placeholder=" …") for label in short]
     return [label if short.count(label) == 1 else f"{label} {i}" for i, label in enumerate(short, 1)]
 
 
@@ -84,8 +92,8 @@ def difference(arm: Arm, baseline: Arm, metric: str) -> str:
     if not steps:
         return "no step in common"
     paired = values[: len(seeds), -1] - values[len(seeds) :, -1]
-    mean, half = paired.mean(), margin(paired)
-    return f"{mean:+z.3f} ({mean - half:+z.3f} to {mean + half:+z.3f}) at step {steps[-1]}"
+    mean, half, shown = paired.mean(), margin(paired), f"+z.{max(digits_for(values), 3)}f"
+    return f"{mean:{shown}} ({mean - half:{shown}} to {mean + half:{shown}}) at step {steps[-1]}"
 
 
 def choose_baseline(arms: Sequence[Arm], labels: Sequence[str], name: str | None) -> int:
@@ -114,10 +122,6 @@ def main(args: Args) -> None:
     args = replace(args, metrics=args.metrics or (OFFLINE_METRICS if offline else ONLINE_METRICS))
     found = [name for name in args.metrics if any(aligned(line.runs, name)[0] for line in lines)]
     require(found, f"No run has any of {brief(args.metrics)}. A run's metrics.jsonl has the names.")
-    if any("scored with " in arm.label for arm in arms):
-        notes.append(
-            "benchmark.evaluate scored some arms with other flags, so their eval/ metrics may not be comparable."
-        )
     notes += [f"No run has {name}." for name in args.metrics if name not in found]
 
     against = {"steps": ("step", "Steps"), "time": ("minutes", "Minutes of training")}[args.against]

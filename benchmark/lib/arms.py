@@ -19,6 +19,7 @@ from common.run.stored import upgraded
 NO_EFFECT = {"save_every", "keep_checkpoints", "save_rollouts", "track", "profile"}
 NO_EFFECT |= {"export_every", "export_dtype", "merge_lora"}
 MEASURED_BY = {"rewards": {"reward", "reward_weights", "env"}, "data sets": {"dataset", "eval_dataset", "eval_prompts"}}
+SCORED = "scored with "  # before each flag that benchmark.evaluate changed
 
 
 @dataclass
@@ -78,7 +79,7 @@ def _identity(run: Stored, ignore: Collection[str]) -> Row:
         scored = json.loads((run.folder / "evaluation.json").read_bytes())
         changed = {name: value for name, value in scored["flags"].items() if name not in left_out}
         changed |= _files(scored["files"], scored["flags"], ignore)
-        found |= {f"scored with {name}": value for name, value in changed.items()}
+        found |= {SCORED + name: value for name, value in changed.items()}
     return found | {"script": config["script"]}
 
 
@@ -88,7 +89,7 @@ def _label(identity: Row, everyone: Iterable[Row]) -> str:
     def differs(name: str, peer: Row) -> bool:
         if name in peer:
             return peer[name] != identity[name]
-        return peer["script"] == identity["script"] or name.startswith("scored with ") or " until step " in name
+        return peer["script"] == identity["script"] or name.startswith(SCORED) or " until step " in name
 
     names = [name for name in sorted(identity.keys() - {"script"}) if any(differs(name, peer) for peer in everyone)]
     return " ".join(printable(" ".join([identity["script"], *(f"{name}={identity[name]}" for name in names)])).split())
@@ -116,6 +117,8 @@ def _mixtures(arm: Arm) -> list[str]:
                     )
         if any(config.get(flag) != configs[0].get(flag) for config in configs for flag in flags):
             notes.append(f"The curves of {arm.label} mix two {kind}: its seeds differ.")
+    if any(len(specs(config, "eval_dataset")) + bool(config.get("holdout")) > 1 for config in configs):
+        notes.append(f"The eval/ curves of {arm.label} mix several held-out sets. Each has its own, under eval/NAME/.")
     return notes
 
 
@@ -150,4 +153,7 @@ def read_arms(folders: Sequence[Path], ignore: Collection[str] = ()) -> tuple[li
                 arm.seeds[seed] = run
                 notes += [] if run.finished else [run.problem]
         notes += _mixtures(arm)
+        if changed := [name.removeprefix(SCORED) for name in identities[key] if name.startswith(SCORED)]:
+            cause = f"benchmark.evaluate changed {', '.join(changed)}"
+            notes.append(f"The eval/ curves of {arm.label} may not be comparable with others: {cause}.")
     return [*arms.values()], notes

@@ -114,6 +114,8 @@ def save(figure: Figure, path: Path) -> None:
 
 def digits_for(values: np.ndarray) -> int:
     largest = abs(values).max()
+    if 1e-9 < largest < 0.01:
+        return 2 - math.floor(math.log10(largest))
     if largest < 2:
         return 3
     return 2 if largest < 100 else 1

@@ -39,6 +39,7 @@ def test_scores_under_other_flags_are_not_pooled(light, data):
     runs = [train("grpo", **light("grpo", steps=1, eval_dataset=data["text"], seed=seed)) for seed in range(3)]
     scores(runs[1]), scores(runs[2], eval_greedy=True)
     assert [arm.label for arm in read_arms(runs)[0]] == ["grpo", "grpo scored with eval_greedy=True"]
+    assert "benchmark.evaluate changed eval_greedy" in read_arms(runs[2:])[1][0]
 
 
 def test_what_cannot_be_scored_is_refused_and_a_users_file_is_kept(light, model, data, tmp_path):

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -199,6 +200,21 @@ def test_labels_are_short_or_the_users_and_the_baseline_may_be_a_script(tmp_path
         report(tmp_path, folders, labels=("A", "A", "C"))
 
 
+def test_the_labels_of_a_grid_keep_every_flag(tmp_path):
+    settings = product((0.2, 0.28), (0.0, 0.04), (1e-5, 3e-5))
+    folders = [
+        folder_with(tmp_path / str(n), rewards(1), clip_high=clip, kl_coef=kl, learning_rate=rate)
+        for n, (clip, kl, rate) in enumerate(settings)
+    ]
+    assert plot.short_labels(read_arms(folders)[0])[-1] == "grpo ch=0.28 kc=0.04 lr=3e-05"
+
+
+def test_a_small_metric_keeps_its_digits(tmp_path):
+    folders = [folder_with(tmp_path / f"{n}-{s}", rewards(n * 4e-5), seed=s, beta=n) for n in (1, 2) for s in range(3)]
+    text = report(tmp_path, folders)
+    assert "| 0.0000400 ± 0.0000000 |" in text and "| +0.0000400 (" in text
+
+
 def test_twelve_arms_each_have_their_own_look_and_thirteen_are_refused(tmp_path):
     folders = [folder_with(tmp_path / str(n), rewards(0, n), "mine" if n else "ppo", beta=n) for n in range(13)]
     for some in folders[:12], folders[1:]:
@@ -219,6 +235,8 @@ def test_a_curve_of_two_rewards_or_data_sets_is_named_also_for_one_run(light, da
     assert "mix two data sets: it changed after step 2" in report(tmp_path, [run])
     pooled = [folder_with(tmp_path / x, rewards(1), seed=seed, dataset=[x]) for seed, x in enumerate("ab")]
     assert "mix two data sets: its seeds differ" in report(tmp_path, pooled, ignore=("dataset",))
+    both = folder_with(tmp_path / "both", rewards(1), eval_dataset=["a", "b"])
+    assert "mix several held-out sets" in report(tmp_path, [both])
 
 
 def test_a_pdf_has_truetype_fonts(tmp_path):
