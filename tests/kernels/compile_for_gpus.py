@@ -26,7 +26,7 @@ SHAPES = {
 }
 
 
-def build(kernel, *inputs, grid, warmup, num_warps=4, **named):
+def build(kernel, *inputs, grid, warmup, num_warps=4, num_stages=3, **named):
     types, constants, attributes = {}, {}, {}
     values = dict(zip(kernel.arg_names, inputs, strict=False)) | named
     for i, parameter in enumerate(kernel.params):
@@ -38,7 +38,8 @@ def build(kernel, *inputs, grid, warmup, num_warps=4, **named):
         elif torch.is_tensor(value) or (type(value) is int and value % 16 == 0 and not parameter.do_not_specialize):
             attributes[(i,)] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, types, constants, attributes)
-    built = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options={"num_warps": num_warps})
+    launch = {"num_warps": num_warps, "num_stages": num_stages}
+    built = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=launch)
     with tempfile.NamedTemporaryFile() as file:
         file.write(built.asm["cubin"])
         file.flush()

@@ -40,13 +40,15 @@ def test_scores_stay_float32_over_bfloat16_keys(attend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "shared_memory"), [(89, 99 * 1024), (90, 227 * 1024)])
-def test_the_kernels_compile_for_gpus_without_spills(architecture, shared_memory):
+@pytest.mark.parametrize(("architecture", "dtype"), [(89, "bfloat16"), (90, "bfloat16"), (89, "float32")])
+def test_the_kernels_fit_gpus_and_do_not_spill_in_bfloat16(architecture, dtype):
     pytest.importorskip("triton")
-    command = [sys.executable, ROOT / "tests/kernels/compile_for_gpus.py", str(architecture), "bfloat16"]
+    command = [sys.executable, ROOT / "tests/kernels/compile_for_gpus.py", str(architecture), dtype]
     result = execute(command, {"TRITON_INTERPRET": "0"})
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(kernels) == 6 * 3 + 3
-    assert all(kernel["pipelined"] for kernel in kernels if kernel["kernel"] == "attend_kernel")
-    assert [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > shared_memory] == []
+    assert max(kernel["shared"] for kernel in kernels) <= {89: 99, 90: 227}[architecture] * 1024
+    if dtype == "bfloat16":
+        assert all(kernel["pipelined"] for kernel in kernels if kernel["kernel"] == "attend_kernel")
+        assert [kernel for kernel in kernels if kernel["spilled"]] == []

@@ -175,8 +175,10 @@ def attend(
     blocks = {"BLOCK_Q": _block(queries // heads), "BLOCK_K": block_k, "BLOCK_V": block_v, "TILE": tile}
     scores = float(scale), float(cap or 1), bool(cap), window or 0
     warps = 8 if max(block_k, block_v) > 256 else 4  # even the smallest tile of such heads would spill from 4
+    stages = 1 if warps == 8 and q.dtype == torch.float32 else 3  # pipelined, they outgrow a 4090's shared memory
+    launch = {"num_warps": warps, "num_stages": stages}
     attend_kernel[tokens, heads, splits](
-        q, keys, values, table, parts, log_totals, *scores, Q=queries // heads, **sizes, **blocks, num_warps=warps
+        q, keys, values, table, parts, log_totals, *scores, Q=queries // heads, **sizes, **blocks, **launch
     )
 
     out = q.new_empty(tokens, queries, value_size)
