@@ -44,7 +44,7 @@ def tests(runs: Runs) -> list[Test]:
 
 
 def panels(runs: Runs) -> list[Panel]:
-    lines = [runs.line(arm, label, colour=number) for number, (arm, label) in enumerate(LABELS.items())]
+    lines = [runs.line(arm, label, colour=0 if arm == "teacher" else None) for arm, label in LABELS.items()]
     return [Panel(lines, "reward", "Reward", ("step", f"Steps, of {PROMPTS * GROUP} samples each"))]
 
 

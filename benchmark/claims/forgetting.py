@@ -75,7 +75,7 @@ def tests(runs: Runs) -> list[Test]:
 
 
 def panels(runs: Runs) -> list[Panel]:
-    lines = [runs.line(arm, label, colour=number) for number, (arm, label) in enumerate(LABELS.items())]
+    lines = [runs.line(arm, label, ":" if arm == "sft-own" else "-") for arm, label in LABELS.items()]
     axes = [("new", "Reward on the new task"), ("reply_kl", "KL from the start, on the new task")]
     return [Panel(lines, "old", "Reward on the old task", against) for against in axes]
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from benchmark.claims.shared import Claim, Exact, Panel, Row, Runs, Test, Toy, mean, secret
+from benchmark.lib.charts import COLOURS
 
 
 def progress(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -26,7 +27,6 @@ ARMS = {  # each with the best of four learning rates
     "gpo-log": f"{SAMPLE} && gpo.py {OFFLINE} {LOG} --learning-rate 3e-3",
     "best": f"{SAMPLE} && -m benchmark.claims.forks.best_samples {OFFLINE} {LOG} --learning-rate 1e-2",
 }
-LABELS = {"grpo": "GRPO, online", "gpo": "GPO", "gpo-log": "GPO with log p", "best": "Fine-tuning on the best"}
 
 
 def measure(exact: Exact, logp: Tensor, flags: Row) -> Row:
@@ -40,7 +40,8 @@ def tests(runs: Runs) -> list[Test]:
 
 
 def panels(runs: Runs) -> list[Panel]:
-    lines = [runs.line(arm, label, colour=number) for number, (arm, label) in enumerate(LABELS.items())]
+    lines = [runs.line("grpo", "GRPO, online"), runs.line("gpo", "GPO"), runs.line("gpo-log", "GPO with log p", ":")]
+    lines.append(runs.line("best", "Fine-tuning on the best", colour=COLOURS["sft"]))
     return [Panel(lines, "reward", "Reward", levels={"The whole word": 1})]
 
 

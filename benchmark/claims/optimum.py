@@ -37,14 +37,16 @@ def panels(runs: Runs) -> list[Panel]:
     ends = [runs.line("exact", "Exact optimum", "--")]
     for script, marker in {"rloo": "o", "ppo": "x", "grpo": "s"}.items():
         ends.append(runs.ends({beta: f"{script}-{beta}" for beta in BETAS}, f"{script.upper()}, at the end", marker))
-    marks = {
-        f"β = {beta}": (runs.end(f"rloo-{beta}", "reply_kl").mean(), runs.end(f"rloo-{beta}", "reward").mean())
-        for beta in BETAS
-    }
+
+    def end(arm: str) -> tuple[float, float]:
+        return runs.end(arm, "reply_kl").mean(), runs.end(arm, "reward").mean()
+
+    marks = {f"β = {beta}": end(f"rloo-{beta}") for beta in BETAS}
+    above = {f"GRPO's {beta}": end(f"grpo-{beta}") for beta in BETAS}
     lines = [runs.line(f"{script}-0.5", script.upper()) for script in ("rloo", "ppo", "grpo")]
     lines.append(runs.line("ppo-0.5-default", "PPO, lambda 0.95", ":"))
     return [
-        Panel(ends, "reward", "Reward", ("reply_kl", "KL to the reference"), marks=marks),
+        Panel(ends, "reward", "Reward", ("reply_kl", "KL to the reference"), marks=marks, marks_above=above),
         Panel(lines, "gap", "KL to the optimum", title="Beta 0.5", log="y"),
     ]
 

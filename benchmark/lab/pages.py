@@ -32,7 +32,7 @@ def line_of(experiment: str, arm: str, curves: Sequence[Curves]) -> Line:
     """An algorithm has one colour throughout, and TRL's lines are dashed."""
     script, *variant = arm.removeprefix("trl-").split("-", 1)
     if arm == "sft":
-        return Line("More demonstrations", curves, "black")
+        return Line("More demonstrations", curves, COLOURS["sft"])
     if script not in (*SCRIPTS, "dpo"):
         return Line(f"`{arm}`" if experiment == "gym-screen" else arm.capitalize(), curves, "#777777")
     if experiment.startswith("parity") and script == "gpo":  # its step is one update, and the others' is two
@@ -78,7 +78,7 @@ def write() -> None:
     publish(STORED, "frontier", *frontier.table(start, trained))
     draw([frontier.panel(start, trained)], STORED / "frontier.png")
     shown = [stored_line("gym", arm) for arm in (*SCRIPTS, "sft")]
-    shown.append(replace(stored_line("gym", "trl-grpo-short"), label="TRL's GRPO"))
+    shown.append(replace(stored_line("gym", "trl-grpo-short"), label="TRL's GRPO", colour="black", style="--"))
     draw(panels("gym", shown), STORED / "gym.png")
     beside_trl = []
     for script in SCRIPTS[:3]:

@@ -19,7 +19,7 @@ from benchmark.lib.intervals import margin, with_margin
 
 SEEDS_FOR_A_BAND = 5  # with fewer, the interval is so wide that it hides the curves
 COLOURS = {"grpo": "#0072b2", "rloo": "#009e73", "ppo": "#d55e00", "gpo": "#cc79a7", "dpo": "#6a3d9a"}
-COLOURS |= {"dr_grpo": "#8c510a", "dapo": "#e69f00", "maxrl": "#b2182b", "exact": "black"}
+COLOURS |= {"dr_grpo": "#8c510a", "dapo": "#e69f00", "maxrl": "#b2182b", "sft": "#666666", "exact": "black"}
 PALETTE = ("#e41a1c", "#7f7f7f", "#b8a000", "#542788", "#56b4e9", "#8c510a")  # for arms that are not algorithms
 
 
@@ -41,7 +41,8 @@ class Panel:
     log: str = ""  # the logarithmic axes: "x", "y" or "xy"
     limits: tuple[float, float] | None = None  # of the y axis, for panels that are compared
     levels: dict[str, float] = field(default_factory=dict)  # exact answers, drawn as labelled horizontal lines
-    marks: dict[str, tuple[float, float]] = field(default_factory=dict)  # labels for points
+    marks: dict[str, tuple[float, float]] = field(default_factory=dict)  # labels below points
+    marks_above: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 def band(y: np.ndarray, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -91,6 +92,8 @@ def draw(panels: Sequence[Panel], path: Path, columns: int = 0) -> None:
             axes.annotate(label, (1.01, level), xycoords=("axes fraction", "data"), va="center")
         for label, point in panel.marks.items():
             axes.annotate(label, point, (4, -14), textcoords="offset points")
+        for label, point in panel.marks_above.items():
+            axes.annotate(label, point, (-4, 6), textcoords="offset points", ha="right")
         axes.set_ylim(panel.limits)
         axes.set_ylabel(textwrap.fill(panel.label, 30), parse_math=False)
         axes.set(xlabel=panel.against[1], title=panel.title)
@@ -126,7 +129,7 @@ def change(runs: Sequence[Curves], metric: str) -> str:
     steps, values = aligned(runs, metric)
     if not steps:
         return ""
-    digits = digits_for(values)
+    digits = min(digits_for(values), 3)
     changes = (values != values[:, :1]).any()
     start = f"{values[:, 0].mean():z.{digits}f} → " if changes and abs(values[:, 0]).max() > 5e-4 else ""
     return start + with_margin(values[:, -1], digits)

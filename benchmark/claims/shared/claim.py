@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmark.claims.shared.toy import Exact, Toy
 from benchmark.claims.shared.verdict import Test
-from benchmark.lab.experiments import SCRIPTS, Experiment
+from benchmark.lab.experiments import Experiment
 from benchmark.lib.charts import COLOURS, PALETTE, Line, Panel
 from benchmark.lib.curves import Curves, aligned
 from benchmark.lib.files import Row
@@ -53,10 +53,9 @@ class Runs:
         return f" (or the end, in the {runs} runs that stay below it)" if runs else ""
 
     def line(self, arm: str, label: str, style: str = "-", colour: int | str | None = None) -> Line:
-        """By default, the algorithm that starts the arm's name decides the colour. A number picks from a palette,
-        unless the arm is one of the scripts as it stands."""
+        """By default, the algorithm that starts the arm's name decides the colour. A number picks from a palette."""
         if isinstance(colour, int):
-            colour = COLOURS[arm] if arm in SCRIPTS else PALETTE[colour]
+            colour = PALETTE[colour]
         return Line(label, self.curves.get(arm, []), colour or COLOURS[arm.split("-")[0]], style)
 
     def ends(self, arms: Mapping[float, str], label: str, style: str = "o-", colour: int | None = None) -> Line:
