@@ -12,7 +12,8 @@ import pytest
 from support import ROOT, command, execute, torchrun
 
 from benchmark.gpu import learning
-from benchmark.gpu.__main__ import Args, main
+from benchmark.gpu.flags import Args
+from benchmark.gpu.report import main
 from benchmark.lab.runs import metrics
 from benchmark.lib.files import STORED, read_jsonl, write_jsonl
 from benchmark.lib.workloads import skewed_lengths
@@ -59,6 +60,14 @@ def test_the_time_limit_is_for_all_stages_and_the_first_is_speed(tmp_path, capsy
     stages = json.loads((tmp_path / "gpu.json").read_text())["stages"]
     assert [*stages][0] == "speed" and capsys.readouterr().out.count("time limit of 60 seconds passed") == len(stages)
     assert not any(stage["passed"] for stage in stages.values())
+
+
+def test_the_time_limit_also_ends_an_import_that_hangs(tmp_path):
+    (tmp_path / "torch.py").write_text("import time\ntime.sleep(600)\n")
+    result = execute(
+        [sys.executable, "-m", "benchmark.gpu", "--time-limit", "3"], {"PYTHONPATH": str(tmp_path)}, cwd=ROOT
+    )
+    assert result.returncode == 1 and "Timeout" in result.stderr and "torch.py" in result.stderr
 
 
 def stages_running(marker):

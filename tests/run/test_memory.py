@@ -10,7 +10,8 @@ from support import assert_naive_gradient, load_policy
 
 import ppo
 from benchmark import size
-from benchmark.gpu.__main__ import Args, main, unusable_gpu
+from benchmark.gpu.flags import Args
+from benchmark.gpu.report import main, unusable_gpu
 from benchmark.lab.runs import train, weights
 from benchmark.lib import tiny, tiny_configs
 from common import Tokenizer
