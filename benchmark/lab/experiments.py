@@ -165,7 +165,7 @@ PARITY_METRICS = {REWARD: "Sampled accuracy", "eval/greedy_reward": "Greedy accu
 GYM_TASKS = ("word_sequence_reversal", "word_sorting", "spell_backward", "chain_sum")
 # For each script, the rate of `gym-rates` that ends highest. PPO ties at 1e-5.
 GYM_RATES = {"grpo": "3e-5", "rloo": "3e-5", "ppo": "3e-5", "gpo": "1e-5"}
-# For each method, the rate of `frontier-rates` whose objective ends highest.
+# For each method, the rate of `frontier-rates` whose objective ends highest. For RLOO, 3e-3 is 0.01 higher: a tie.
 FRONTIER_RATES = {"rloo": "1e-3", "ppo": "1e-3", "grpo": "1e-3", "dpo": "1e-3"}
 FRONTIER_METRICS = {REWARD: "Reward", KL: "KL per completion"}
 UNTRAINED = "grpo.py --steps 0 --max-new-tokens 128 --reward answer benchmark/lab/experiments.py:anywhere"
