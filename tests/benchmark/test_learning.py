@@ -61,8 +61,6 @@ def test_every_run_is_stored_and_was_made_by_todays_commands(name):
     for arm, commands in experiment.arms.items():
         if name == "defaults" and arm != "grpo":  # the manual shows `make demo` alone
             continue
-        if (name, arm) == ("frontier", "trl-rloo"):  # the manual says that it is not stored
-            continue
         for seed in experiment.seeds_of(arm):
             run = stored.stored(f"{arm} {seed}")
             expected = reruns.literal([*experiment.setup, *commands], ROOT / "runs/benchmark" / name, arm, seed)
